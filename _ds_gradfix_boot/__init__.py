@@ -1,0 +1,29 @@
+"""Runs at the start of Python, so that the config flag and DS_GRADFIX work with no import in the script.
+
+It lives outside `ds_gradfix` because importing that package turns the patches on. Every Python process of the
+environment pays for it: import only what the interpreter has loaded already, and leave all work to the callbacks.
+"""
+
+import os
+
+from .import_hook import when_imported
+
+FRAMEWORK_MODULES = ("torch", "deepspeed", "megatron.core", "tensor_parallel", "neuronx_distributed")
+
+
+def start() -> None:
+    """Safe to call twice, which `site` does in some virtual environments."""
+    if os.environ.get("DS_GRADFIX", "") not in ("", "0"):
+        for name in FRAMEWORK_MODULES:
+            when_imported(name, _switch_on)
+    when_imported("deepspeed", _watch_config)
+
+
+def _switch_on() -> None:
+    import ds_gradfix  # noqa: F401
+
+
+def _watch_config() -> None:
+    from . import config_watch
+
+    config_watch.install()

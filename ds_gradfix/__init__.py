@@ -1,0 +1,25 @@
+"""The gradients that single-process PyTorch gives, or an error that names the cause.
+
+Importing this package turns the default patches on, before or after the frameworks are imported.
+"""
+
+from .activation import apply, revert, status, switch_on
+from .errors import BoundaryError, GradfixError, PatchError, PeerError, SettingsError
+from .registry import PatchStatus, State
+
+__version__ = "0.1.0"
+__all__ = [
+    "BoundaryError",
+    "GradfixError",
+    "PatchError",
+    "PatchStatus",
+    "PeerError",
+    "SettingsError",
+    "State",
+    "apply",
+    "revert",
+    "status",
+]
+
+switch_on()
+del switch_on

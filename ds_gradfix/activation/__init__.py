@@ -1,0 +1,70 @@
+"""The ways in: the import, the config flag, the environment and explicit calls. All of them drive one registry."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Mapping
+
+import _ds_gradfix_boot
+from _ds_gradfix_boot.import_hook import is_imported, when_imported
+
+from ..fixes import FRAMEWORKS
+from ..registry import PatchStatus, Registry, Selection
+from . import settings
+from .announce import Announcer
+
+REGISTRY = Registry(FRAMEWORKS, is_imported)
+_announcer = Announcer(REGISTRY)
+
+
+def known_ids() -> list[str]:
+    return [patch.id for _, patch in REGISTRY.all_patches()]
+
+
+def apply(*, enable: Collection[str] = (), disable: Collection[str] = (), strict: bool = False) -> None:
+    """Turn on the default patches and those in `enable`, except those in `disable`; replaces any earlier choice.
+
+    A framework that is not imported yet is patched when it is. With `strict`, a patch that is needed but cannot be
+    applied raises `PatchError`.
+    """
+    wanted = settings.parse({"enable": enable, "disable": disable, "strict": strict}, "apply()", known_ids)
+    REGISTRY.select(settings.selection(wanted, "apply()", known_ids))
+    _announce_unless_a_config_may_follow()
+
+
+def revert() -> None:
+    """Undo every patch, and patch no framework that is imported later."""
+    REGISTRY.select(Selection(off_because="turned off by revert()"))
+
+
+def status() -> list[PatchStatus]:
+    """The state of every patch, and the reason for it. Imports no framework."""
+    return REGISTRY.status()
+
+
+def switch_on() -> None:
+    """What `import ds_gradfix` does."""
+    apply()
+    _ds_gradfix_boot.start()  # the .pth file has not run in a checkout, or under `pip install --target`
+    for framework in FRAMEWORKS:
+        if not is_imported(framework.module):
+            when_imported(framework.module, _framework_imported)
+
+
+def follow_config(config: Mapping[str, Any]) -> None:
+    """Called with each config that DeepSpeed parses. One without the flag leaves the selection as it is."""
+    if settings.forced_off():
+        return
+    wanted = settings.from_config(config, known_ids)
+    if wanted is not None:
+        REGISTRY.select(settings.selection(wanted, "the DeepSpeed config", known_ids))
+    _announcer.announce()
+
+
+def _framework_imported() -> None:
+    REGISTRY.refresh()
+    _announce_unless_a_config_may_follow()
+
+
+def _announce_unless_a_config_may_follow() -> None:
+    if any(framework.log_on_import for framework in REGISTRY.imported()):
+        _announcer.announce()

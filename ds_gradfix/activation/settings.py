@@ -1,0 +1,89 @@
+"""Read and check what the user asks for: the config flag, the arguments of `apply`, and the environment."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, Collection, Mapping, NamedTuple
+
+from ..errors import SettingsError
+from ..registry import Selection
+
+KnownIds = Callable[[], Collection[str]]  # lazy, since listing the ids loads every patch module
+
+
+class Settings(NamedTuple):
+    enabled: bool = True
+    enable: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    strict: bool = False
+    audit: bool = False
+
+
+def unknown(kind: str, name: object, where: str, valid: Collection[str]) -> SettingsError:
+    import difflib
+
+    nearest = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=0)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return SettingsError(f"unknown {kind} {name!r} in {where}{hint}")
+
+
+def _wrong_type(where: str, wanted: str, value: object) -> SettingsError:
+    return SettingsError(f"{where} must be {wanted}, not the {type(value).__name__} {value!r:.80}")
+
+
+def check_ids(ids: Any, where: str, known_ids: KnownIds) -> tuple[str, ...]:
+    if not isinstance(ids, (list, tuple, set, frozenset)) or not all(isinstance(name, str) for name in ids):
+        raise _wrong_type(where, "a list of patch ids", ids)
+    for name in ids:
+        if name not in known_ids():
+            raise unknown("patch id", name, where, known_ids())
+    return tuple(ids)
+
+
+def parse(value: Any, where: str, known_ids: KnownIds) -> Settings:
+    """`value` is what stands after "gradfix" in a DeepSpeed config."""
+    if isinstance(value, bool):
+        return Settings(enabled=value)
+    if not isinstance(value, Mapping):
+        raise _wrong_type(where, "true, false or an object", value)
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
+        if key not in Settings._fields:
+            raise unknown("key", key, where, Settings._fields)
+        if key in ("enable", "disable"):
+            item = check_ids(item, f"{key!r} of {where}", known_ids)
+        elif not isinstance(item, bool):
+            raise _wrong_type(f"{key!r} of {where}", "true or false", item)
+        fields[key] = item
+    settings = Settings(**fields)
+    if both := sorted(set(settings.enable) & set(settings.disable)):
+        raise SettingsError(f"{both[0]!r} is under both 'enable' and 'disable' of {where}")
+    return settings
+
+
+def from_config(config: Mapping[str, Any], known_ids: KnownIds) -> Settings | None:
+    """The settings in a whole DeepSpeed config, or None if it has no flag."""
+    from _ds_gradfix_boot.config_watch import KEY, keys_meant_for_us
+
+    for key in keys_meant_for_us(config):
+        if key != KEY:
+            raise unknown("key", key, "the DeepSpeed config", [KEY])
+    return parse(config[KEY], f'"{KEY}" in the DeepSpeed config', known_ids) if KEY in config else None
+
+
+def forced_off() -> bool:
+    value = os.environ.get("DS_GRADFIX", "")
+    word = value.strip().lower()
+    if word not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise SettingsError(f"DS_GRADFIX must be 1 or 0, not {value!r}")
+    return word in ("0", "false", "no", "off")
+
+
+def selection(settings: Settings, source: str, known_ids: KnownIds) -> Selection:
+    """Combine the settings with the environment, which has the last word."""
+    if forced_off():
+        return Selection(off_because="turned off by DS_GRADFIX=0")
+    listed = os.environ.get("DS_GRADFIX_DISABLE", "").replace(",", " ").split()
+    disable = frozenset(settings.disable + check_ids(listed, "DS_GRADFIX_DISABLE", known_ids))
+    off_because = "" if settings.enabled else f"turned off by {source}"
+    return Selection(off_because, frozenset(settings.enable), disable, settings.strict)

@@ -1,0 +1,1 @@
+"""What crosses between ranks: descriptions, transport and agreement. Knows torch alone."""

@@ -1,0 +1,1 @@
+"""Patches for the tensor_parallel package."""

@@ -1,0 +1,1 @@
+"""Run fixture models on real ranks, stock and patched, against single-process PyTorch."""

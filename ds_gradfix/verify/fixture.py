@@ -1,0 +1,72 @@
+"""What a fixture is, and where the shipped ones are found."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import pkgutil
+import shutil
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
+
+from ..registry import Framework
+from ..registry.releases import installed_version, may_hold
+
+if TYPE_CHECKING:
+    import torch
+
+    from .compare import Row
+
+
+class Fixture(NamedTuple):
+    name: str
+    proves: str  # the patch without which it fails; empty for a job that must not change where stock is right
+    run: Callable[[torch.device], Iterable[Row]]  # on every rank: its gradients or updates beside the reference's
+    ranks: int = 2
+    tolerance: float = 1e-4
+    fails_on: str = ""  # narrows the patch's range, if this fixture shows the fault on part of it only
+    runs_on: str = ""  # the releases that have the features it uses
+    runs_on_cpu: str = ""  # the releases whose CPU support is enough for it
+    needs_modules: tuple[str, ...] = ()
+    needs_programs: tuple[str, ...] = ()
+    cpu_only: bool = False
+    refusal: str = ""  # if there is no right answer: text that the patched run's error must hold
+
+    def obstacle(self, framework: Framework, device: str = "cpu", gpus: int = 0) -> str:
+        """Why it cannot run here, or nothing."""
+        version = installed_version(framework)
+        if not may_hold(self.runs_on, version):
+            return f"needs {framework.name} {self.runs_on}"
+        if device == "cpu" and not may_hold(self.runs_on_cpu, version):
+            return f"on the CPU it needs {framework.name} {self.runs_on_cpu}"
+        if device == "cuda" and self.cpu_only:
+            return "runs on the CPU only"
+        if device == "cuda" and self.ranks > gpus:
+            return f"needs {self.ranks} GPUs, found {gpus}"
+        missing = [name for name in self.needs_modules if not is_installed(name)]
+        missing += [name for name in self.needs_programs if not shutil.which(name)]
+        return f"needs {', '.join(missing)}" if missing else ""
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def suite_of(framework: Framework) -> ModuleType:
+    """The framework's fixture package.
+
+    Its `preload()` does the slow imports once, before the ranks are forked, and its `prepare(device)` runs first on
+    each rank. Each of its modules may define `FIXTURES`.
+    """
+    return importlib.import_module(f"{__package__}.fixtures.{framework.patches.rpartition('.')[2]}")
+
+
+def fixtures_of(framework: Framework) -> list[Fixture]:
+    """Imports torch, but not the framework."""
+    suite = suite_of(framework)
+    names = sorted(name for _, name, _ in pkgutil.iter_modules(suite.__path__))
+    modules = [importlib.import_module(f"{suite.__name__}.{name}") for name in names]
+    return [fixture for module in modules for fixture in getattr(module, "FIXTURES", ())]

@@ -1,0 +1,159 @@
+"""Run a function on several ranks of this machine, under a time limit, and leave no process behind."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Callable
+
+TIME_LIMIT = 120.0
+IDLE_LIMIT = 3.0
+_PR_SET_PDEATHSIG = 1
+
+
+class RanksFailed(Exception):
+    """`output` is what the ranks printed, tracebacks included."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
+
+class RanksCrashed(RanksFailed):
+    pass
+
+
+class RanksHung(RanksFailed):
+    pass
+
+
+def run_ranks(
+    work: Callable[[], Any],
+    world: int,
+    *,
+    device: str = "cpu",
+    limit: float = TIME_LIMIT,
+    idle_limit: float | None = IDLE_LIMIT,
+    fresh: bool = False,
+) -> list[Any]:
+    """What `work` returned on each rank, with the default process group ready: gloo on "cpu", NCCL on "cuda".
+
+    CPU ranks are forked, so they inherit the imported frameworks and start at once. CUDA cannot be forked: there, or
+    with `fresh`, each rank is a new interpreter and `work` must pickle. CPU ranks that have all been asleep for
+    `idle_limit` seconds count as hung, which is both quicker than `limit` and fairer to a busy machine.
+    """
+    context: Any = multiprocessing.get_context("spawn" if fresh or device == "cuda" else "fork")
+    processes, pipes = [], []
+    with tempfile.TemporaryDirectory(prefix="ds_gradfix-") as folder:
+        try:
+            for rank in range(world):
+                reader, writer = context.Pipe(duplex=False)
+                pipes.append(reader)
+                process = context.Process(target=_rank_main, args=(work, rank, world, device, folder, limit, writer))
+                process.start()
+                processes.append(process)
+                writer.close()
+            return _collect(processes, pipes, limit, idle_limit if device == "cpu" else None)
+        except RanksFailed as failure:
+            logs = sorted(Path(folder).glob("*.log"))
+            failure.output = "".join(f"--- {log.stem}\n{log.read_text(errors='replace')}" for log in logs)
+            raise
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.join()
+            for pipe in pipes:
+                pipe.close()
+
+
+def _collect(processes: list[Any], pipes: list[Any], limit: float, idle_limit: float | None) -> list[Any]:
+    results: dict[int, Any] = {}
+    started = active_at = time.monotonic()
+    ticks_then = 0
+    while len(results) < len(pipes):
+        for pipe in wait([pipe for rank, pipe in enumerate(pipes) if rank not in results], timeout=0.1):
+            rank = pipes.index(pipe)
+            try:
+                error, results[rank] = pipes[rank].recv()
+            except EOFError:
+                processes[rank].join(1)
+                raise RanksCrashed(f"rank {rank} died with exit code {processes[rank].exitcode}") from None
+            if error:
+                raise RanksCrashed(f"rank {rank}: {error}")
+        now, ticks = time.monotonic(), _ticks_if_all_asleep(processes)
+        if ticks is None or ticks > ticks_then + 1:
+            active_at, ticks_then = now, ticks or ticks_then
+        stalled = idle_limit is not None and now - active_at > idle_limit
+        if len(results) < len(pipes) and (stalled or now - started > limit):
+            waiting = ", ".join(str(rank) for rank in range(len(pipes)) if rank not in results)
+            raise RanksHung(f"rank {waiting} had not finished after {now - started:.0f} s")
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
+    """The CPU time of the ranks' main threads, or None if one is running or the system does not tell."""
+    total = 0
+    for process in processes:
+        try:
+            fields = Path(f"/proc/{process.pid}/task/{process.pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return None
+        if fields[0] != "S":
+            return None
+        total += int(fields[11]) + int(fields[12])
+    return total
+
+
+def _rank_main(
+    work: Callable[[], Any], rank: int, world: int, device: str, folder: str, limit: float, results: Any
+) -> None:
+    _end_with_parent(limit)
+    log = os.open(os.path.join(folder, f"rank {rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
+    warnings.simplefilter("ignore")
+    try:
+        _join_process_group(rank, world, device, folder)
+        results.send(("", work()))
+    except BaseException as error:
+        traceback.print_exc()
+        results.send((f"{type(error).__name__}: {error}", None))
+    signal.pause()  # stay connected, as a real job does, or peers would report a closed socket instead of the cause
+
+
+def _end_with_parent(limit: float) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(int(limit) + 10)  # for systems without prctl
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _join_process_group(rank: int, world: int, device: str, folder: str) -> None:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
+    # Frameworks insist on an address, but nothing listens there: the ranks meet in a file.
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    import torch
+
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    store = torch.distributed.FileStore(os.path.join(folder, "store"), world)
+    torch.distributed.init_process_group(
+        "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=world
+    )

@@ -1,0 +1,104 @@
+"""Run one fixture, stock or patched, and give a verdict."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+
+from .. import activation
+from ..registry import Framework
+from .fixture import Fixture, fixtures_of, suite_of
+from .ranks import RanksCrashed, RanksHung, run_ranks
+
+if TYPE_CHECKING:
+    import torch
+
+    from .compare import Comparison
+
+
+class Plugin(NamedTuple):
+    """Which patches a run has."""
+
+    on: bool = True
+    disable: tuple[str, ...] = ()
+
+
+STOCK, PATCHED = Plugin(on=False), Plugin()
+
+
+class Verdict(NamedTuple):
+    result: str  # ok, refused (the error that the fixture asks for), wrong, crash or hang
+    detail: str = ""
+    error: float | None = None
+    digests: tuple[str, ...] = ()
+    output: str = ""
+
+    @property
+    def right(self) -> bool:
+        return self.result in ("ok", "refused")
+
+    def __str__(self) -> str:
+        return f"{self.result}: {self.detail}" if self.detail else self.result
+
+
+@functools.lru_cache(maxsize=None)
+def preload(framework: Framework) -> None:
+    """Import, in this process, what every forked rank would otherwise import for itself."""
+    suite_of(framework).preload()
+    for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
+        importlib.import_module(slow)
+    gc.freeze()  # or each rank's first collection copies every page
+
+
+def on_ranks(
+    framework: Framework,
+    work: Callable[[torch.device], Any],
+    world: int,
+    plugin: Plugin = PATCHED,
+    device: str = "cpu",
+    **options: Any,
+) -> list[Any]:
+    """`run_ranks`, with the framework ready for this device and the chosen patches on."""
+    if device == "cpu":
+        preload(framework)
+    return run_ranks(functools.partial(_prepared, framework, work, plugin, device), world, device=device, **options)
+
+
+def _prepared(framework: Framework, work: Callable[[torch.device], Any], plugin: Plugin, device_type: str) -> Any:
+    import torch
+
+    device = torch.device("cuda", torch.distributed.get_rank()) if device_type == "cuda" else torch.device("cpu")
+    if plugin.on:
+        activation.apply(disable=plugin.disable)
+    else:
+        activation.revert()
+    suite_of(framework).prepare(device)
+    return work(device)
+
+
+def _measure(framework: Framework, fixture: Fixture | str, device: torch.device) -> Comparison:
+    from .compare import compare
+
+    if isinstance(fixture, str):
+        fixture = next(shipped for shipped in fixtures_of(framework) if shipped.name == fixture)
+    return compare(fixture.run(device))
+
+
+def run_fixture(
+    framework: Framework, fixture: Fixture, plugin: Plugin = PATCHED, device: str = "cpu", fresh: bool = False
+) -> Verdict:
+    # A new interpreter finds the fixture by name, since fixtures hold lambdas, which do not pickle.
+    work = functools.partial(_measure, framework, fixture.name if fresh or device == "cuda" else fixture)
+    try:
+        comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh)
+    except RanksHung as failure:
+        return Verdict("hang", str(failure), output=failure.output)
+    except RanksCrashed as failure:
+        refused = fixture.refusal and fixture.refusal in str(failure)
+        return Verdict("refused" if refused else "crash", str(failure), output=failure.output)
+    worst, digests = max(comparisons), tuple(comparison.digest for comparison in comparisons)
+    if worst.error <= fixture.tolerance:
+        return Verdict("ok", error=worst.error, digests=digests)
+    return Verdict("wrong", f"{worst.where} is off by {worst.error:.2g} of its size", worst.error, digests)

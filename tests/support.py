@@ -1,0 +1,40 @@
+"""Assertions that the regression tests share."""
+
+import pytest
+
+from ds_gradfix import State, activation
+from ds_gradfix.registry.releases import may_hold
+from ds_gradfix.verify.fixture import is_installed
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, preload, run_fixture
+
+
+def require(framework):
+    if not is_installed(framework.module):
+        pytest.skip(f"{framework.name} is not installed")
+    preload(framework)
+
+
+def state_of(patch_id):
+    return next(row for row in activation.status() if row.id == patch_id)
+
+
+def assert_right(framework, fixture, plugin=PATCHED, device="cpu"):
+    if obstacle := fixture.obstacle(framework, device, gpus=fixture.ranks):
+        pytest.skip(obstacle)
+    verdict = run_fixture(framework, fixture, plugin, device)
+    assert verdict.right, f"{verdict}\n{verdict.output}"
+    return verdict
+
+
+def assert_proves(framework, fixture, device="cpu"):
+    """Patched is right. Stock fails where the fault is declared, and where stock is right no bit changes."""
+    patched = assert_right(framework, fixture, device=device)
+    stock = run_fixture(framework, fixture, STOCK, device)
+    row = state_of(fixture.proves) if fixture.proves else None
+    assert row is None or row.state in (State.APPLIED, State.NOT_NEEDED, State.PENDING), row
+    if row and row.state is not State.NOT_NEEDED and may_hold(fixture.fails_on, row.version):
+        assert not stock.right, "stock passes, so the fixture does not show the fault"
+        without = run_fixture(framework, fixture, Plugin(disable=(fixture.proves,)), device)
+        assert not without.right, f"it passes without {fixture.proves}"
+    elif stock.result == "ok":
+        assert patched.digests == stock.digests, "stock is right, and the patched result differs from it"
