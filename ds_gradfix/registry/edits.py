@@ -56,7 +56,8 @@ def _inherited(kind: type, name: str) -> Callable[..., Any]:
 class Edits:
     """Handed to a patch's `install`. If that raises, everything done through this object is rolled back."""
 
-    def __init__(self) -> None:
+    def __init__(self, applied: Callable[[], list[str]] = list) -> None:
+        self.applied = applied  # gives the ids of the framework's patches that are in place at the time of the call
         self._undo: list[Callable[[], None]] = []
 
     def wrap(self, owner: Any, name: str, handler: Handler) -> None:

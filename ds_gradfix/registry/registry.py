@@ -139,7 +139,7 @@ class Registry:
     def _install(self, framework: Framework, patch: Patch, version: str | None) -> tuple[State, str]:
         from .releases import is_untested
 
-        edits = Edits()
+        edits = Edits(lambda: [other.id for other in self.patches(framework) if other.id in self._installed])
         try:
             patch.install(edits)
         except BaseException as error:

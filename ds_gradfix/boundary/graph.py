@@ -1,0 +1,49 @@
+"""Small autograd nodes for the two ends of a stage."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+
+from .packing import SMALL_BYTES
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, keep_data: bool) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach() if keep_data else tensor.new_empty(()).expand(tensor.shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        return gradient, None
+
+
+def writable(leaf: torch.Tensor) -> torch.Tensor:
+    """The received tensor in a form that a layer may change in place, which a leaf that needs a gradient is not."""
+    if not leaf.requires_grad:
+        return leaf
+    return leaf.clone() if leaf.numel() * leaf.element_size() < SMALL_BYTES else _Identity.apply(leaf, True)
+
+
+def without_data(output: torch.Tensor) -> torch.Tensor:
+    """Stands for an output in the backward pass, so that its memory can be freed."""
+    return _Identity.apply(output, False)
+
+
+class _Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (None, *gradients)
+
+
+def common_root(outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A scalar whose backward pass gives each output its gradient."""
+    return _Root.apply(gradients, *outputs)
