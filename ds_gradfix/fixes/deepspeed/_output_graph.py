@@ -1,0 +1,66 @@
+"""Where the hooks that DeepSpeed puts on a model's outputs lie in an autograd graph."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, NamedTuple
+
+_MARKS = "ds_gradfix.output_hooks"
+# These run a backward pass of their own, which may reach parameters that the graph does not show.
+_REENTRANT = ("Checkpoint", "Tiled")
+
+
+class Mark:
+    """Stands for one hook. It is kept on the graph node, and so lives as long as the hook."""
+
+    __slots__ = ("engine",)
+
+    def __init__(self, engine: Any, output: Any) -> None:
+        self.engine = engine
+        output.grad_fn.metadata.setdefault(_MARKS, {}).setdefault(output.output_nr, self)
+
+
+class Reach(NamedTuple):
+    """What a gradient meets on its way down from the roots, up to the first hook on each path."""
+
+    hooks: dict[Mark, Any]  # each with its node
+    leaves: list[Any]
+    reentrant: bool
+
+    def hooks_are_nested(self) -> bool:
+        """Whether one of the hooks also gets gradient that has passed another, as logits do from a loss."""
+        if len(self.hooks) < 2:
+            return False
+        marks_of = {node: node.metadata[_MARKS] for node in self.hooks.values()}
+        seen = set(marks_of)
+        waiting = list(seen)
+        while waiting:
+            for node, number in waiting.pop().next_functions:
+                if node not in seen:
+                    if node is not None:
+                        seen.add(node)
+                        waiting.append(node)
+                elif node in marks_of and marks_of[node].get(number) in self.hooks:
+                    return True
+        return False
+
+
+def reach_of(roots: Iterable[Any]) -> Reach:
+    """Visits only what lies between the roots and the model's outputs, unless a path goes round them."""
+    hooks, leaves, reentrant, seen = {}, [], False, set()
+    edges = [(root.node if hasattr(root, "node") else root.grad_fn, root.output_nr) for root in roots]
+    while edges:
+        node, number = edges.pop()
+        if node is None:
+            continue
+        mark = node.metadata.get(_MARKS, {}).get(number)
+        if mark is not None:
+            hooks[mark] = node
+        elif node not in seen:
+            seen.add(node)
+            below = node.next_functions
+            edges += below
+            if hasattr(node, "_forward_cls"):
+                reentrant = reentrant or any(word in type(node).__name__ for word in _REENTRANT)
+            elif not below and hasattr(node, "variable"):
+                leaves.append(node.variable)
+    return Reach(hooks, leaves, reentrant)
