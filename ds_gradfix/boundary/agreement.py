@@ -50,32 +50,40 @@ class Agreement:
         _rounds[topic] += 1
         self._topic = f"{topic}/{_rounds[topic]}"
         self._store.set(f"{self._topic}/rank/{dist.get_rank()}", statement)
-        self._store.add(f"{self._topic}/posted/{dist.get_rank()}", 1)
-        self._store.add(f"{self._topic}/said/{statement}", 1)
-        self._store.add(f"{self._topic}/count", 1)
+        for counter in (f"said/{statement}", "count", f"posted/{dist.get_rank()}"):
+            self._store.add(f"{self._topic}/{counter}", 1)
 
     def check(self, default_seconds: float = DEFAULT_SECONDS) -> None:
         """Raise `PeerError`, naming the ranks, unless all have posted the same statement within the time limit."""
-        seconds = time_limit(default_seconds)
-        deadline, pause = time.monotonic() + seconds, 0.001
+        self._wait_for_all(default_seconds)
         # Counters keep the good case at a few requests a rank, whatever the size of the job.
-        while self._read("count") < len(self._ranks) and time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(2 * pause, 0.2)
         if self._read(f"said/{self._statement}") >= len(self._ranks):
             return
-        if missing := [rank for rank in self._ranks if not self._read(f"posted/{rank}")]:
-            raise PeerError(
-                f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
-                "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is only slow."
-            )
-        said = {rank: self._store.get(f"{self._topic}/rank/{rank}").decode() for rank in self._ranks}
-        if others := [rank for rank in self._ranks if said[rank] != self._statement]:
-            raise PeerError(
-                f"ranks disagree on the ds_gradfix patch {self._patch_id}: rank {dist.get_rank()} has "
-                f"{self._statement!r}, unlike {_named(others)} ({said[others[0]]!r}). "
-                "Use the same release and settings of ds_gradfix on every rank."
-            )
+        said = self.statements()
+        others = [rank for rank in self._ranks if said[rank] != self._statement]
+        raise PeerError(
+            f"ranks disagree on the ds_gradfix patch {self._patch_id}: rank {dist.get_rank()} has "
+            f"{self._statement!r}, unlike {_named(others)} ({said[others[0]]!r}). "
+            "Use the same release and settings of ds_gradfix on every rank."
+        )
+
+    def statements(self, default_seconds: float = DEFAULT_SECONDS) -> dict[int, str]:
+        """What each rank has posted, for statements that may differ."""
+        self._wait_for_all(default_seconds)
+        return {rank: self._store.get(f"{self._topic}/rank/{rank}").decode() for rank in self._ranks}
+
+    def _wait_for_all(self, default_seconds: float) -> None:
+        seconds = time_limit(default_seconds)
+        deadline, pause = time.monotonic() + seconds, 0.001
+        while self._read("count") < len(self._ranks):
+            late = time.monotonic() > deadline
+            if late and (missing := [rank for rank in self._ranks if not self._read(f"posted/{rank}")]):
+                raise PeerError(
+                    f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
+                    "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is slow."
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 0.2)
 
     def _read(self, counter: str) -> int:
         return int(self._store.add(f"{self._topic}/{counter}", 0))
