@@ -1,0 +1,5 @@
+"""Part of the stand-in."""
+
+from .model import NxDPPModel
+
+__all__ = ["NxDPPModel"]
