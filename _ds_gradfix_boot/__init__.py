@@ -9,6 +9,13 @@ import os
 from .import_hook import when_imported
 
 FRAMEWORK_MODULES = ("torch", "deepspeed", "megatron.core", "tensor_parallel", "neuronx_distributed")
+started_by_pth = False  # for `ds-gradfix doctor`
+
+
+def start_from_pth() -> None:
+    global started_by_pth
+    started_by_pth = True
+    start()
 
 
 def start() -> None:

@@ -23,7 +23,7 @@ class Embedding(nn.Module):
         ids, is_token = inputs
         hidden = nn.functional.embedding(ids, self.weight)
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        visible = (positions.T >= positions) & is_token.bool()[:, None, None, :]
+        visible = (positions <= positions.T) & is_token.bool()[:, None, None, :]
         mask = hidden.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(hidden.dtype).min)
         return (hidden, mask, positions, *self.rotary(hidden, positions))
 
