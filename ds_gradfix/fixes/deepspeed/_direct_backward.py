@@ -112,8 +112,6 @@ def _as_engine_backward(engines: Sequence[Any], run: Callable[[], Any]) -> None:
         run = functools.partial(after_one_prologue, engine, run)
         # Where DeepSpeed does not support direct calls the flag stays down, and the prologue says so.
         engine._running_engine_backward = engine._support_torch_style_backward
-        if hasattr(engine, "_scale_wrt_gas"):
-            engine._scale_wrt_gas = True  # it still holds the argument of the last engine.backward
     try:
         run()
     finally:

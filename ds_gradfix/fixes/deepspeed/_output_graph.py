@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable, NamedTuple
 
+from torch.nn import Module
+
 _MARKS = "ds_gradfix.output_hooks"
 # These run a backward pass of their own, which may reach parameters that the graph does not show.
 _REENTRANT = ("Checkpoint", "Tiled")
@@ -44,9 +46,18 @@ class Reach(NamedTuple):
         return False
 
 
+def _parameters_recomputed_by(node: Any) -> Iterable[Any]:
+    """Known if a checkpoint was given a module or its method."""
+    function = getattr(node, "run_function", None)
+    function = getattr(function, "func", function)
+    owner = getattr(function, "__self__", function)
+    return owner.parameters() if isinstance(owner, Module) else ()
+
+
 def reach_of(roots: Iterable[Any]) -> Reach:
     """Visits only what lies between the roots and the model's outputs, unless a path goes round them."""
-    hooks, leaves, reentrant, seen = {}, [], False, set()
+    leaves: list[Any] = []
+    hooks, reentrant, seen = {}, False, set()
     edges = [(root.node if hasattr(root, "node") else root.grad_fn, root.output_nr) for root in roots]
     while edges:
         node, number = edges.pop()
@@ -60,7 +71,9 @@ def reach_of(roots: Iterable[Any]) -> Reach:
             below = node.next_functions
             edges += below
             if hasattr(node, "_forward_cls"):
-                reentrant = reentrant or any(word in type(node).__name__ for word in _REENTRANT)
+                if any(word in type(node).__name__ for word in _REENTRANT):
+                    reentrant = True
+                    leaves += _parameters_recomputed_by(node)
             elif not below and hasattr(node, "variable"):
                 leaves.append(node.variable)
     return Reach(hooks, leaves, reentrant)

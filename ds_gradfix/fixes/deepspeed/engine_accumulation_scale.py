@@ -33,8 +33,11 @@ def install(edits: Edits) -> None:
                 with Division((engine,), steps, reach.hooks):
                     return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
             root = divided(loss, steps)
-        with Division((engine,), steps):
-            return original(engine, root, retain_graph=retain_graph, scale_wrt_gas=False).to(loss.dtype)
+        try:
+            with Division((engine,), steps):
+                return original(engine, root, retain_graph=retain_graph, scale_wrt_gas=False).to(loss.dtype)
+        finally:
+            engine._scale_wrt_gas = True  # or the hooks would stay off for a later loss.backward()
 
     MUTABLE_HOOKS.join(edits)
     edits.wrap(DeepSpeedEngine, "backward", divide_once)

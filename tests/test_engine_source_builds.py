@@ -1,0 +1,145 @@
+"""A build that holds an upstream fix, but calls itself by an affected release's number, is left alone."""
+
+import functools
+import sys
+
+import pytest
+from support import require, state_of
+
+from ds_gradfix import State, activation
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.registry.registry import discover
+from ds_gradfix.registry.releases import installed_version, may_hold
+from ds_gradfix.verify.compare import compare
+from ds_gradfix.verify.fixture import fixtures_of
+from ds_gradfix.verify.trial import STOCK, on_ranks
+
+PATCHES = {patch.id: patch for patch in discover(DEEPSPEED) if patch.id.startswith("engine-")}
+FIXTURES = {fixture.name: fixture for fixture in fixtures_of(DEEPSPEED)}
+# Their fixes cannot be told from the names in the code, so these are applied, and must then change nothing.
+INERT = {"engine-hook-none", "engine-fp16-fused-step", "engine-bf16-resume"}
+
+
+@pytest.fixture(autouse=True)
+def deepspeed():
+    require(DEEPSPEED)
+
+
+def before_and_after(patch, fixture, build):
+    """The fixture on the build with every other patch that it needs, then with this one too, and the patch's state."""
+    if obstacle := fixture.obstacle(DEEPSPEED):
+        pytest.skip(obstacle)
+
+    def work(device):
+        build()
+        activation.apply(disable=(patch.id,))
+        before = compare(fixture.run(device))
+        activation.apply(disable=())
+        return before, compare(fixture.run(device)), state_of(patch.id).state
+
+    before, after, state = on_ranks(DEEPSPEED, work, fixture.ranks, STOCK)[0]
+    assert before.error <= fixture.tolerance, "the build does not hold the fix"
+    assert after.digest == before.digest
+    return state
+
+
+@pytest.mark.parametrize("patch", [p for p in PATCHES.values() if p.fixed_in], ids=lambda patch: patch.id)
+def test_fixed_code_under_an_affected_number(patch):
+    if not may_hold(f">={patch.fixed_in}", installed_version(DEEPSPEED)):
+        pytest.skip("the installed release does not hold the fix")
+    number = patch.affected.split(",")[0].lstrip(">=")
+    fixture = next(fixture for fixture in FIXTURES.values() if fixture.proves == patch.id)
+
+    def renumber():
+        sys.modules["deepspeed"].__version__ = f"{number}+0123abc"
+
+    state = before_and_after(patch, fixture, renumber)
+    assert state is State.NOT_NEEDED or (state is State.APPLIED and patch.id in INERT)
+
+
+# Upstream has released no fix for the rest. These stand-ins mend the installed code as a fork might.
+
+
+def scale_the_fp16_loss():
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    stock = DeepSpeedEngine.backward
+
+    @functools.wraps(stock)
+    def backward(self, loss, **options):
+        return stock(self, loss.float() * self.optimizer.loss_scale if self.fp16_enabled() else loss, **options)
+
+    DeepSpeedEngine.backward = backward
+
+
+def run_the_prologue_in_backward():
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    stock = DeepSpeedEngine.backward
+
+    @functools.wraps(stock)
+    def backward(self, loss, **options):
+        self._backward_prologue()
+        return stock(self, loss, **options)
+
+    DeepSpeedEngine.backward = backward
+
+
+def take_no_first_step():
+    from deepspeed.runtime.fp16 import fused_optimizer, unfused_optimizer
+
+    for kind in (fused_optimizer.FP16_Optimizer, unfused_optimizer.FP16_UnfusedOptimizer):
+        kind.initialize_optimizer_states = lambda self: None
+
+
+def unscale_by_the_old_scale():
+    from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    def mend(kind):
+        stock_step = kind.step
+
+        @functools.wraps(stock_step)
+        def step(self):
+            self._update_scale = lambda overflow: None
+            stock_step(self)
+            del self._update_scale
+            self._update_scale(self.overflow)
+
+        kind.step = step
+
+    mend(FP16_UnfusedOptimizer)
+    mend(DeepSpeedZeroOptimizer)
+
+
+def divide_at_the_parameters():
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    stock = DeepSpeedEngine.__init__
+
+    @functools.wraps(stock)
+    def initialize(self, *args, **kwargs):
+        stock(self, *args, **kwargs)
+        for parameter in self.module.parameters():
+            parameter.register_hook(lambda grad: grad / self.gradient_accumulation_steps())
+
+    DeepSpeedEngine.__init__ = initialize
+    DeepSpeedEngine._backward_prologue_per_tensor = lambda self, grad: grad
+
+
+@pytest.mark.parametrize(
+    ("patch_id", "fixture", "build", "state"),
+    [
+        ("engine-fp16-loss-scale", "fp16_static_scale", scale_the_fp16_loss, State.NOT_NEEDED),
+        ("engine-backward-prologue", "bf16_sums_bare_module", run_the_prologue_in_backward, State.NOT_NEEDED),
+        ("engine-fp16-first-step", "fp16_adam", take_no_first_step, State.NOT_NEEDED),
+        ("engine-fp16-scale-growth", "fp16_growing_scale", unscale_by_the_old_scale, State.APPLIED),
+        ("engine-zero-scale-growth", "fp16_zero2_growing_scale", unscale_by_the_old_scale, State.APPLIED),
+        ("engine-direct-backward", "direct_loss_and_logits", divide_at_the_parameters, State.CONFLICT),
+    ],
+    ids=lambda value: value if str(value).startswith("engine-") else "",
+)
+def test_fork_with_a_fix_of_its_own(patch_id, fixture, build, state):
+    if not may_hold(">=0.19.6", installed_version(DEEPSPEED)):
+        pytest.skip("the stand-ins are written for 0.19.6 and later")
+    assert before_and_after(PATCHES[patch_id], FIXTURES[fixture], build) is state
