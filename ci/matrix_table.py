@@ -1,0 +1,44 @@
+"""Turn the matrix's reports into the support table."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from ds_gradfix.activation import REGISTRY
+
+INTRODUCTION = """\
+# Supported releases
+
+<!-- Written by `python ci/matrix.py --write`. -->
+
+Every release below was installed and run on CPU ranks with gloo. Where a patch is declared, stock fails its fixture,
+so does a run with only that patch off, and the patched run matches single-process PyTorch. Elsewhere the fixture
+passes with the patch off. "Not run" means that the release, or its CPU support, lacks what the fixture needs.
+A range stands for all the releases in it that were run.
+"""
+FINDINGS = ("mended", "absent", "not run")
+
+
+def _spans(reports: list[dict[str, Any]], patch_id: str, finding: str) -> str:
+    spans = []
+    for found, run in itertools.groupby(reports, lambda report: report["patches"][patch_id]["finding"]):
+        versions = [report["version"] for report in run]
+        if found == finding:
+            spans.append(versions[0] if len(versions) == 1 else f"{versions[0]} to {versions[-1]}")
+    return ", ".join(spans) or "-"
+
+
+def support_page(reports_by_section: dict[tuple[str, str], list[dict[str, Any]]]) -> str:
+    """The keys are (framework, remark), and each list is in the order of release."""
+    lines = [INTRODUCTION]
+    for (name, remark), reports in reports_by_section.items():
+        lines += [f"## {name}{remark and ', ' + remark}", ""]
+        for (python, torch), run in itertools.groupby(reports, lambda report: (report["python"], report["torch"])):
+            lines += [f"On Python {python} with torch {torch}: {', '.join(report['version'] for report in run)}.", ""]
+        lines += ["| Patch | Stock fails, patched is right | Fault absent | Not run |", "|---|---|---|---|"]
+        for patch in sorted(patch for framework, patch in REGISTRY.all_patches() if framework.name == name):
+            cells = " | ".join(_spans(reports, patch.id, finding) for finding in FINDINGS)
+            lines.append(f"| [{patch.id}](../patches/{patch.id}.md) | {cells} |")
+        lines.append("")
+    return "\n".join(lines)

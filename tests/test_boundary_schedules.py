@@ -1,0 +1,146 @@
+"""DeepSpeed's own schedules over the strict transport: no deadlock, and every gradient reaches its stage."""
+
+import collections
+
+import pytest
+import torch
+from strict_transport import Deadlock, Network
+from support import require
+
+from ds_gradfix.boundary.stage import Stage
+from ds_gradfix.fixes import DEEPSPEED
+
+
+@pytest.fixture
+def schedules():
+    require(DEEPSPEED)
+    from deepspeed.runtime.pipe import schedule
+
+    return schedule
+
+
+def on_device(tensor):
+    return False
+
+
+class Worker:
+    """Runs a schedule's instructions. Each stage adds its weight; what else it passes on keeps changing."""
+
+    def __init__(self, transport, schedule, frozen=0):
+        self.schedule, self.rank = schedule, schedule.stage_id
+        self.dual = type(schedule).__name__.startswith("DualPipe")
+        self.weight = torch.ones((), requires_grad=self.rank >= frozen)
+        self.stage = Stage(transport, f"stage {self.rank}")
+        self.inputs, self.outputs, self.seeds, self.forwards = {}, {}, {}, collections.Counter()
+        self.losses = []
+
+    def run(self):
+        for peer in [self.rank - 1, self.rank + 1][: 1 + self.dual]:
+            if 0 <= peer < self.schedule.stages:
+                self.stage.expect_activations(peer, self.schedule.micro_batches)
+        for instruction in (instruction for step in self.schedule for instruction in step):
+            getattr(self, instruction.name, lambda: None)(**instruction.kwargs)
+            if not self.dual:
+                self.stage.commit()
+        self.stage.finish()
+        return self
+
+    def turns(self, phase):
+        return self.dual and phase == 0 and self.rank == self.schedule.stages - 1
+
+    def is_last(self, phase):
+        return (self.rank, phase) == ((0, 1) if self.dual else (self.schedule.stages - 1, 0))
+
+    def CommitP2P(self):
+        self.stage.commit(together=True)
+
+    def LoadMicroBatch(self, buffer_id):
+        pass
+
+    def ForwardPass(self, buffer_id, phase=0):
+        number = self.forwards[phase]
+        self.forwards[phase] += 1
+        first = (self.rank, phase) == (0, 0)
+        hidden = (torch.zeros(1 + number % 3) if first else self.inputs.pop(buffer_id).clone()[0]) + self.weight
+        outputs = self.outputs[buffer_id] = hidden, hidden * 2 if number % 2 else None, torch.tensor(number)
+        if self.turns(phase):
+            later = buffer_id + self.schedule.micro_batches
+            self.inputs[later] = self.stage.hand_over(buffer_id, later, outputs)
+        if self.is_last(phase):
+            self.losses.append(hidden.mean().item())
+
+    def BackwardPass(self, buffer_id, phase=0):
+        if self.is_last(phase):
+            self.outputs[buffer_id][0].mean().backward()
+        elif self.turns(phase):
+            torch.autograd.backward(*self.stage.hand_back(buffer_id, buffer_id + self.schedule.micro_batches))
+        else:
+            torch.autograd.backward(*self.seeds.pop(buffer_id))
+
+    def SendActivation(self, buffer_id, phase=0):
+        self.stage.send_activations(buffer_id, self.rank + 1 - 2 * phase, self.outputs[buffer_id])
+
+    def RecvActivation(self, buffer_id, phase=0):
+        self.stage.receive_activations(
+            buffer_id, self.rank - 1 + 2 * phase, lambda x: self.inputs.update({buffer_id: x})
+        )
+
+    def SendGrad(self, buffer_id, phase=0):
+        self.stage.send_gradients(buffer_id, self.rank - 1 + 2 * phase)
+
+    def RecvGrad(self, buffer_id, phase=0):
+        self.stage.receive_gradients(buffer_id, self.rank + 1 - 2 * phase, lambda x: self.seeds.update({buffer_id: x}))
+
+
+def simulate(kind, stages, micro_batches, frozen=0, training=True, **options):
+    def work(rank, transport):
+        with torch.set_grad_enabled(training):
+            return Worker(transport, kind(micro_batches, stages, rank, **options), frozen).run()
+
+    network = Network(stages)
+    workers = network.run(work, on_device)
+    phases = 1 + workers[0].dual
+    assert [loss for worker in workers for loss in worker.losses] == [phases * stages] * micro_batches
+    if training:
+        gradients = [float(worker.weight.grad) for worker in workers[frozen:]]
+        assert gradients == pytest.approx([phases * micro_batches] * (stages - frozen))
+    return network
+
+
+@pytest.mark.parametrize("stages", range(2, 17))
+def test_training_never_deadlocks(schedules, stages):
+    for micro_batches in range(1, 33):
+        simulate(schedules.TrainSchedule, stages, micro_batches, frozen=micro_batches % 3 * (stages // 3))
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4, 7, 16])
+def test_evaluation_never_deadlocks(schedules, stages):
+    for micro_batches in (1, 2, 3, 16, 32):
+        simulate(schedules.InferenceSchedule, stages, micro_batches, training=False)
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4, 5, 8, 16])
+def test_dual_pipe_never_deadlocks(schedules, stages):
+    if not hasattr(schedules, "DualPipeVSchedule"):
+        pytest.skip("this release has no DualPipeV")
+    for micro_batches in {2 * stages, 2 * stages + 1, 32}:
+        simulate(schedules.DualPipeVSchedule, stages, micro_batches, frozen=micro_batches % 2)
+        simulate(schedules.DualPipeVSchedule, stages, micro_batches, training=False, forward_only=True)
+
+
+def test_a_frozen_prefix_is_sent_nothing(schedules):
+    network = simulate(schedules.TrainSchedule, 4, 8, frozen=2)
+    backwards = {
+        (sender, receiver) for (sender, receiver, _), sizes in network.sent.items() if sizes and sender > receiver
+    }
+    assert backwards == {(3, 2)}
+
+
+def test_the_transport_notices_crossed_sends():
+    from ds_gradfix.boundary.transport import Transfer
+
+    def send_first(rank, transport):
+        transport.move([Transfer(True, 1 - rank, torch.ones(1)), Transfer(False, 1 - rank, torch.ones(1))], False)
+
+    with pytest.raises(Deadlock):
+        Network(2).run(send_first, on_device)
