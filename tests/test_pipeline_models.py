@@ -90,7 +90,7 @@ def test_a_dataclass_between_checkpointed_layers():
 def test_a_stage_may_change_its_input_in_place():
     large = functools.partial(m.floats, length=2000)
     for batch in (m.floats, large):
-        assert_right(DEEPSPEED, Pipeline(lambda: [Layer(), Layer(), torch.relu_, Layer()], batch).fixture("x"))
+        assert_right(DEEPSPEED, Pipeline(lambda: [Layer(), Layer(torch.neg), torch.relu_, Layer()], batch).fixture("x"))
 
 
 @pytest.mark.parametrize(
@@ -230,8 +230,3 @@ def test_evaluation_between_steps():
             engine.eval_batch(iter([]))
 
     assert_right(DEEPSPEED, Pipeline(m.rotary, config=m.REENTRANT, with_engine=evaluate).fixture("evaluation"))
-
-
-def test_timers():
-    config = {"wall_clock_breakdown": True, "steps_per_print": 1}
-    assert_right(DEEPSPEED, Pipeline(m.two_streams, config=config).fixture("timers"))

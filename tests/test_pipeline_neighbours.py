@@ -1,10 +1,12 @@
 """The pipeline patches beside trainers that change DeepSpeed, ranks that fail, and checkpoints made without them."""
 
+import contextlib
 import functools
 import gc
 import os
-import tracemalloc
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -178,18 +180,15 @@ def test_a_stage_that_runs_ahead_learns_of_a_failure():
     assert "stage 1 (rank 1) failed with ArithmeticError: on purpose" in errors[0]
 
 
-def test_a_neighbour_that_dies_is_named(tmp_path):
-    def work(device):
-        # The launcher ends the job when a rank dies, so only this rank's connections do, by exec.
-        def die(hidden):
-            os.execvp("sh", ["sh", "-c", "sleep 30"])
+def test_a_neighbour_that_dies_is_named():
+    def die(hidden):
+        """As its peers see it. The process stays, or the launcher would report its death first."""
+        for path in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                os.set_inheritable(int(path.name), not os.readlink(path).startswith("socket"))
+        os.execvp("sleep", ["sleep", "30"])
 
-        keep = [fd for fd in range(3, 200) if os.path.exists(f"/proc/self/fd/{fd}")]
-        for descriptor in keep:
-            os.set_inheritable(descriptor, "socket" not in os.readlink(f"/proc/self/fd/{descriptor}"))
-        Pipeline(lambda: [Layer(), Layer(die)]).run(device)
-
-    verdict = run_fixture(DEEPSPEED, ROTARY.fixture("dies")._replace(run=work))
+    verdict = run_fixture(DEEPSPEED, Pipeline(lambda: [Layer(), Layer(die)]).fixture("dies"))
     assert "rank 0 lost its pipeline neighbour, rank 1" in verdict.detail
 
 
@@ -294,16 +293,18 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_shapes():
     def footprints(device):
         pipeline = Pipeline(m.two_streams, lambda n: m.floats(n, 1 + n * 7 % 199), accumulation=2, rate=0.01)
         engine, layers = pipeline.start()
-        tracemalloc.start()
         sizes = []
         for steps in (range(200), range(200, 1000)):
             pipeline.train(engine, layers, steps)
             engine.timers.timers.clear()  # DeepSpeed keeps a record of each step until it prints
             gc.collect()
             tensors = sum(isinstance(x, torch.Tensor) for x in gc.get_objects() if type(x).__module__ == "torch")
-            sizes.append((tracemalloc.get_traced_memory()[0], tensors))
+            resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            sizes.append((tensors, sys.getallocatedblocks(), resident))
         return sizes
 
-    for (early_bytes, early_tensors), (late_bytes, late_tensors) in on_ranks(DEEPSPEED, footprints, 2):
-        assert late_tensors == early_tensors
-        assert late_bytes < early_bytes + 200_000  # the cache of descriptions may be full or empty
+    for early, late in on_ranks(DEEPSPEED, footprints, 2, limit=300):
+        tensors, objects, resident = (after - before for before, after in zip(early, late))
+        assert tensors == 0
+        assert objects < 5000  # the caches of descriptions may be full or empty; a leak of 4 a micro-batch is more
+        assert resident < 8 << 20  # 1,600 leaked frames would be 20 MiB

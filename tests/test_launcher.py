@@ -1,0 +1,102 @@
+"""The rank launcher reports what went wrong, and leaves no process behind."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import require
+
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify.compare import compare
+from ds_gradfix.verify.fixture import Fixture, fixtures_of
+from ds_gradfix.verify.ranks import RanksCrashed, RanksHung, run_ranks
+from ds_gradfix.verify.trial import run_fixture
+
+
+@pytest.fixture(autouse=True)
+def _no_process_is_left():
+    yield
+    assert not multiprocessing.active_children()
+
+
+def test_results_come_in_the_order_of_ranks():
+    def work():
+        total = torch.tensor(dist.get_rank())
+        dist.all_reduce(total)
+        return dist.get_rank(), int(total)
+
+    assert run_ranks(work, 3) == [(0, 3), (1, 3), (2, 3)]
+
+
+def test_an_error_names_its_rank_and_keeps_the_traceback():
+    with pytest.raises(RanksCrashed, match="rank 1: ZeroDivisionError") as failure:
+        run_ranks(lambda: 1 / 0 if dist.get_rank() else dist.barrier(), 2)
+    assert "Traceback" in failure.value.output
+
+
+def test_a_rank_that_dies():
+    with pytest.raises(RanksCrashed, match="rank 0 died with exit code 7"):
+        run_ranks(lambda: os._exit(7), 1)
+
+
+def test_ranks_that_wait_for_each_other_are_hung():
+    with pytest.raises(RanksHung, match="rank 0, 1 had not finished"):
+        run_ranks(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2, idle_limit=0.5)
+
+
+def test_a_busy_rank_meets_the_time_limit():
+    with pytest.raises(RanksHung):
+        run_ranks(lambda: all(iter(lambda: True, False)), 1, limit=1)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except FileNotFoundError:
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_end_with_their_parent(ending):
+    script = """
+import os, signal, time
+from ds_gradfix.verify.ranks import run_ranks
+signal.signal(signal.SIGINT, signal.default_int_handler)
+report = os.dup(1)
+run_ranks(lambda: (os.write(report, b"%d\\n" % os.getpid()), time.sleep(60)), 1, idle_limit=None)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        rank = int(parent.stdout.readline())
+        parent.send_signal(ending)
+    deadline = time.monotonic() + 20
+    while is_running(rank) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(rank)
+
+
+def test_fixtures_run_in_new_interpreters_as_they_do_on_gpus():
+    require(DEEPSPEED)
+    fixture = next(fixture for fixture in fixtures_of(DEEPSPEED) if fixture.name == "pipeline_rotary")
+    assert run_fixture(DEEPSPEED, fixture, fresh=True).result == "ok"
+
+
+def test_a_fixture_with_more_ranks_than_gpus_says_so():
+    assert Fixture("wide", "", list, ranks=4).obstacle(DEEPSPEED, "cuda", gpus=2) == "needs 4 GPUs, found 2"
+
+
+@pytest.mark.parametrize(
+    ("got", "error"),
+    [(torch.ones(2), 0), (torch.ones(2) * 4, 3), (None, 1), (torch.ones(2) * torch.nan, torch.inf)],
+)
+def test_comparison(got, error):
+    assert compare([("right", torch.ones(2), torch.ones(2)), ("weight", got, torch.ones(2))]).error == pytest.approx(
+        error
+    )
