@@ -4,6 +4,7 @@ Importing this package turns the default patches on, before or after the framewo
 """
 
 from .activation import apply, revert, status, switch_on
+from .auditing import audit
 from .errors import BoundaryError, GradfixError, PatchError, PeerError, SettingsError
 from .registry import PatchStatus, State
 
@@ -17,6 +18,7 @@ __all__ = [
     "SettingsError",
     "State",
     "apply",
+    "audit",
     "revert",
     "status",
 ]

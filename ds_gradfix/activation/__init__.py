@@ -57,7 +57,16 @@ def follow_config(config: Mapping[str, Any]) -> None:
     wanted = settings.from_config(config, known_ids)
     if wanted is not None:
         REGISTRY.select(settings.selection(wanted, "the DeepSpeed config", known_ids))
+        if wanted.audit:
+            from ..auditing.config_flag import audit_next_engine
+
+            audit_next_engine(_asks_for_audit)
     _announcer.announce()
+
+
+def _asks_for_audit(config: Mapping[str, Any]) -> bool:
+    wanted = settings.from_config(config, known_ids)
+    return wanted is not None and wanted.audit
 
 
 def _framework_imported() -> None:

@@ -1,0 +1,114 @@
+"""Find the module at which backward stops short of a parameter."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any, Iterable, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from .hooks import Hooks
+
+_DEEPEST_NESTING = 4
+
+
+@dataclasses.dataclass
+class _Side:
+    """A module's inputs, or its outputs, over all calls."""
+
+    has_tensors: bool = False
+    has_graph: bool = False
+    got_gradient: bool = False
+
+
+@dataclasses.dataclass
+class _Calls:
+    with_autograd: bool = False
+    inputs: _Side = dataclasses.field(default_factory=_Side)
+    outputs: _Side = dataclasses.field(default_factory=_Side)
+
+
+def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth < _DEEPEST_NESTING:
+        if dataclasses.is_dataclass(value):
+            value = getattr(value, "__dict__", None)
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ():
+            yield from _tensors(item, depth + 1)
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _holds(module: str, name: str) -> bool:
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
+class Cuts:
+    def __init__(self, roots: Mapping[str, nn.Module], hooks: Hooks) -> None:
+        self._calls: dict[str, _Calls] = {}  # in the order in which the modules first returned
+        self._kinds: dict[str, str] = {}
+        self._tensor_hooks = Hooks()
+        self.ran_with_autograd = self.saw_fp16 = False
+        for prefix, root in roots.items():
+            for name, module in root.named_modules(prefix=prefix):
+                self._kinds[name] = type(module).__name__
+                hooks.after_forward(module, functools.partial(self._returned, name))
+
+    def _returned(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        calls = self._calls.setdefault(name, _Calls())
+        if torch.is_grad_enabled():
+            calls.with_autograd = self.ran_with_autograd = True
+            self._observe(calls.inputs, (args, kwargs))
+            self._observe(calls.outputs, output)
+
+    def _observe(self, side: _Side, value: Any) -> None:
+        for tensor in _tensors(value):
+            self.saw_fp16 |= tensor.dtype is torch.float16
+            side.has_tensors = True
+            side.has_graph |= tensor.requires_grad
+            if tensor.requires_grad and not side.got_gradient:
+                with contextlib.suppress(RuntimeError):  # autograd refuses views whose base has changed since
+                    self._tensor_hooks.on_gradient(tensor, lambda grad: setattr(side, "got_gradient", True))
+
+    def end_step(self) -> None:
+        self._tensor_hooks.remove()
+        self.ran_with_autograd = False
+
+    def explain(self, parameters: Iterable[str]) -> dict[str, tuple[str | None, str]]:
+        """For each: the module that keeps gradients from it, if one is known, and how it does."""
+        explain_once = functools.lru_cache(maxsize=None)(self._explain)
+        return {name: explain_once(_parent(name)) for name in parameters}
+
+    def _explain(self, owner: str) -> tuple[str | None, str]:
+        if owner not in self._calls:
+            while _parent(owner) and not any(_holds(_parent(owner), name) for name in self._calls):
+                owner = _parent(owner)
+            return None, f"{self._label(owner)} was not seen to run" if self._calls else ""
+        if not self._calls[owner].with_autograd:
+            while owner and not (owner in self._calls and self._calls[owner].with_autograd):
+                owner = _parent(owner)
+            return self._cut(
+                owner, "runs them under no_grad(), or in a reentrant checkpoint whose inputs need no gradient"
+            )
+        # Follow the forward pass from the owner, to the first module that the graph does not come out of.
+        order = list(self._calls)
+        for name in order[order.index(owner) :]:
+            inputs, outputs = self._calls[name].inputs, self._calls[name].outputs
+            if _holds(name, owner) or (inputs.has_graph and not inputs.got_gradient):
+                if outputs.has_tensors and not outputs.has_graph:
+                    return self._cut(name, "returns tensors that have no graph")
+                if outputs.got_gradient:
+                    return self._cut(name, "gets a gradient, but detaches or ignores what depends on them")
+        return None, "no gradient came back to the model's output, from the loss or the next stage"
+
+    def _cut(self, module: str, how: str) -> tuple[str, str]:
+        return module, f"the graph is cut in {self._label(module)}, which {how}"
+
+    def _label(self, module: str) -> str:
+        return f"{module or 'the model'} ({self._kinds[module]})" if module in self._kinds else module or "the model"
