@@ -12,6 +12,10 @@ def describe(tensor):
     return SimpleNamespace(shape=tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
 
 
+def pass_on(message, sender):
+    dist.broadcast_object_list(message, sender, neighbours()[sender])
+
+
 def tensors_in(value):
     return value if isinstance(value, tuple) else (value,)
 
@@ -63,7 +67,7 @@ class NxDPPModel:
             return
         if not self.shape_traced:
             message = [None, None]
-            dist.recv_object_list(message, self.pipeline_parallel_rank - 1)
+            pass_on(message, sender=self.pipeline_parallel_rank - 1)
             self.declared, self.gets_tuple = message
         tensors = [self.recv_op(meta) for meta in self.declared]
         differentiable = [tensor for tensor, meta in zip(tensors, self.declared) if meta.requires_grad]
@@ -82,7 +86,7 @@ class NxDPPModel:
         (result,) = self.current_mb_stage_output[: self.stage_id_to_output_count[self.pipeline_parallel_rank]]
         if not self.shape_traced:
             message = [list(map(describe, tensors_in(result))), isinstance(result, tuple)]
-            dist.send_object_list(message, self.pipeline_parallel_rank + 1)
+            pass_on(message, sender=self.pipeline_parallel_rank)
         for tensor in tensors_in(result):
             self.send_op(tensor)
 
