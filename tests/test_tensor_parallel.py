@@ -19,6 +19,7 @@ from ds_gradfix.fixes import TENSOR_PARALLEL
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.tensor_parallel.shards import (
     PATCH_ID,
+    MaskedLanguageModel,
     column_then_row,
     gradients,
     mlp,
@@ -70,6 +71,34 @@ def language_model(family, **options):
 def test_language_models(family, tied):
     model, ids = language_model(family, tie_word_embeddings=tied), torch.randint(32, (2, 5))
     assert_proves(TENSOR_PARALLEL, Fixture(family, PATCH_ID, lambda _: gradients(model, ids), tolerance=1e-3))
+
+
+def test_masked_language_model():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **sizes)).eval()
+    nn.init.normal_(model.cls.predictions.bias)
+    check(lambda: gradients(model, torch.randint(32, (2, 5))), tolerance=1e-3)
+
+
+def test_an_aliased_bias_in_threads():
+    def run(device):
+        import tensor_parallel
+
+        model, ids = MaskedLanguageModel(), torch.arange(6)
+        return [("output", tensor_parallel.tensor_parallel(model, ["cpu", "cpu"], distributed=False)(ids), model(ids))]
+
+    assert_proves(TENSOR_PARALLEL, Fixture("threads", "tensor-parallel-tied-bias", run, ranks=1))
+
+
+@either_config
+@pytest.mark.skipif(not hasattr(torch, "compiler"), reason="needs torch 2.1")
+def test_compiled(rules):
+    def train(model, inputs):
+        two_passes(torch.compile(model, backend="aot_eager"), inputs)
+
+    check(lambda: gradients(mlp(), torch.randn(3, 4), rules(), train))
 
 
 def test_lora_added_before_sharding():
@@ -139,7 +168,9 @@ def pickled(model):
 
 
 def parameters_replaced(model):
-    model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(parameter.detach().clone()))
     return model
 
 

@@ -12,6 +12,8 @@ from torch import nn
 
 from ._collectives import ReduceInBackward, needs_gradient
 
+_uncompiled = getattr(torch, "_disable_dynamo", lambda function: function)
+
 
 class Entry:
     """Becomes `module.forward`, and reduces the gradients of its inputs over the ranks.
@@ -25,15 +27,21 @@ class Entry:
 
     @property
     def __wrapped__(self) -> Any:
-        """Also how transformers finds the model's signature."""
+        """How transformers finds the model's signature."""
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            if self.first is not None:
-                self.first(self.module)
-            args, kwargs = self._entered((args, kwargs), {})
-        return self.__wrapped__(*args, **kwargs)
+            args, kwargs = self._enter(args, kwargs)
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)  # the compiler takes a bound one for this object
+
+    @_uncompiled  # traced, it would not see that a parameter has its hook, and would add another
+    def _enter(self, args: Any, kwargs: Any) -> Any:
+        if self.first is not None:
+            self.first(self.module)
+        return self._entered((args, kwargs), {})
 
     def _entered(self, value: Any, seen: dict[int, Any]) -> Any:
         """`value` with its tensors replaced. A container that holds none stays the same object."""
