@@ -62,10 +62,12 @@ def install(edits: Edits) -> None:
 
 PATCH = Patch(
     id="pipeline-tied-gradients",
-    fault="a tied weight that gets a gradient on only some of its stages hangs the job",
+    fault="a tied weight that gets a gradient on only some of its stages hangs the job, or misses its sum",
     affected="",
     install=install,
+    silent=True,
+    changes_numbers="only with fp16, ZeRO-1 and fp32 sums, where a tied weight now gets all its stages' gradients",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5477",),
     configs=({"zero_stage": (0, 1)},),
-    only_if="a PipelineModule has a tied weight that some stage does not differentiate",
+    only_if="a PipelineModule has a tied weight that some stage does not differentiate, or fp16 is summed in fp32",
 )
