@@ -192,9 +192,9 @@ def test_two_passes_over_one_graph():
 
 
 @pytest.mark.parametrize("loop", [parallel.engine_loop, hooks.direct_loop])
-@pytest.mark.parametrize("model", [Net, TwoHeads, TwoForwards])
-def test_right_jobs_keep_every_bit(model, loop):
-    job = partial(train, config=zero(1), model=model, loop=loop, micro_batches=3)
+@pytest.mark.parametrize(("model", "steps"), [(Net, 3), (TwoHeads, 3), (TwoHeads, 4), (TwoForwards, 3)])
+def test_right_jobs_keep_every_bit(model, steps, loop):
+    job = partial(train, config=zero(1), model=model, loop=loop, micro_batches=steps)
     runs_on = hooks.DIRECT_CALLS if loop is hooks.direct_loop else ""
     assert_proves(DEEPSPEED, Fixture("right", "", job, ranks=1, runs_on=runs_on))
 

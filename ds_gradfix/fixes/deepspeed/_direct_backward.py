@@ -13,24 +13,26 @@ from ._output_graph import Reach, reach_of
 from ._output_hooks import Division, engine_of
 from ._prologue import after_one_prologue
 
-# Every live engine, oldest first, with the micro-step of its last forward pass.
-_engines: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+# Every engine, oldest first, with the micro-step of its last forward pass. A WeakKeyDictionary is slow to iterate.
+_engines: dict[weakref.ref[Any], int | None] = {}
 
 
 def note_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
     original(engine, *args, **kwargs)
-    _engines[engine] = None
+    _engines[weakref.ref(engine)] = None
 
 
 def forget_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    _engines.pop(engine, None)
+    for reference in list(_engines):
+        if reference() is engine or reference() is None:
+            _engines.pop(reference, None)
     return original(engine, *args, **kwargs)
 
 
 def note_forward(original: Callable[..., Any], manager: Any, outputs: Any) -> Any:
     engine = engine_of(manager)
     if engine is not None and torch.is_grad_enabled():
-        _engines[engine] = engine.micro_steps
+        _engines[weakref.ref(engine)] = engine.micro_steps
     return original(manager, outputs)
 
 
@@ -54,7 +56,7 @@ def backward(original: Callable[..., Any], tensors: Any, grad_tensors: Any = Non
     all_steps = {engine.gradient_accumulation_steps() for engine in engines}
     steps = max(all_steps)
     division = Division(engines, steps, reach.hooks)
-    if steps > 1 and (bypassed or reach.reentrant or reach.hooks_are_nested()):
+    if steps > 1 and (bypassed or not reach.hooks_should_divide()):
         if len(all_steps) > 1:
             raise GradfixError(
                 f"this backward pass reaches engines whose gradient_accumulation_steps differ ({sorted(all_steps)}), "
@@ -69,7 +71,10 @@ def backward(original: Callable[..., Any], tensors: Any, grad_tensors: Any = Non
 def _may_be_direct() -> bool:
     """Not if an engine drives the pass, or if it is nested in another, as a reentrant checkpoint's is."""
     found = False
-    for engine in list(_engines):
+    for reference in list(_engines):
+        engine = reference()
+        if engine is None:
+            continue
         if engine._running_engine_backward:
             return False
         found = found or not engine.pipeline_parallelism
@@ -83,9 +88,10 @@ def _as_list(value: Any) -> list[Any]:
 def _engines_bypassed(reach: Reach) -> list[Any]:
     """The engines with a parameter that the gradient reaches without passing a hook."""
     leaves, owners = set(map(id, reach.leaves)), []
-    for engine, forward_step in reversed(list(_engines.items())):
-        if not leaves:
-            break
+    for reference, forward_step in reversed(list(_engines.items())):
+        engine = reference()
+        if engine is None or not leaves:
+            continue
         # Without ZeRO, or in evaluation, calling the bare module is ordinary PyTorch and none of the engine's business.
         training = engine._support_torch_style_backward and engine.module.training
         if engine.pipeline_parallelism or not (training or forward_step == engine.micro_steps):

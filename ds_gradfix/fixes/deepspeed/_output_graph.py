@@ -28,10 +28,19 @@ class Reach(NamedTuple):
     leaves: list[Any]
     reentrant: bool
 
-    def hooks_are_nested(self) -> bool:
-        """Whether one of the hooks also gets gradient that has passed another, as logits do from a loss."""
-        if len(self.hooks) < 2:
+    def hooks_should_divide(self) -> bool:
+        """Whether to leave the division with these hooks, which keeps the rounding of jobs that were right."""
+        if self.reentrant or not self.hooks:
             return False
+        if len(self.hooks) == 1:
+            return True
+        engines = {mark.engine for mark in self.hooks}
+        if len(engines) == 1 and not self.leaves and _divides_exactly(*engines):
+            return False  # dividing the loss gives the same bits, and saves a search of the whole graph
+        return not self._hooks_are_nested()
+
+    def _hooks_are_nested(self) -> bool:
+        """Whether one of the hooks also gets gradient that has passed another, as logits do from a loss."""
         marks_of = {node: node.metadata[_MARKS] for node in self.hooks.values()}
         seen = set(marks_of)
         waiting = list(seen)
@@ -44,6 +53,12 @@ class Reach(NamedTuple):
                 elif node in marks_of and marks_of[node].get(number) in self.hooks:
                     return True
         return False
+
+
+def _divides_exactly(engine: Any) -> bool:
+    """A power of two only shifts the exponent, unless fp16 runs out of it."""
+    steps = engine.gradient_accumulation_steps()
+    return steps & (steps - 1) == 0 and not (engine.fp16_enabled() or engine.torch_autocast_enabled())
 
 
 def _parameters_recomputed_by(node: Any) -> Iterable[Any]:
@@ -63,9 +78,9 @@ def reach_of(roots: Iterable[Any]) -> Reach:
         node, number = edges.pop()
         if node is None:
             continue
-        mark = node.metadata.get(_MARKS, {}).get(number)
-        if mark is not None:
-            hooks[mark] = node
+        marks = node.metadata.get(_MARKS)
+        if marks and number in marks:
+            hooks[marks[number]] = node
         elif node not in seen:
             seen.add(node)
             below = node.next_functions

@@ -28,8 +28,7 @@ def install(edits: Edits) -> None:
         root = loss
         if scale_wrt_gas:
             reach = reach_of([loss])
-            if not (reach.leaves or reach.reentrant or reach.hooks_are_nested()) and reach.hooks:
-                # Dividing where DeepSpeed does keeps the rounding of the jobs that it gets right.
+            if not reach.leaves and reach.hooks_should_divide():
                 with Division((engine,), steps, reach.hooks):
                     return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
             root = divided(loss, steps)

@@ -18,10 +18,11 @@ def install(edits: Edits) -> None:
         raise NotNeeded("DeepSpeedEngine.backward runs the prologue itself")
     expect(DeepSpeedEngine, "backward", takes=["loss"], uses=["_running_engine_backward", "_backward_epilogue"])
     # The prologue rejects these features, so they work only while no hook reaches it.
-    rejected = [name for name in ("amp_enabled", "eigenvalue_enabled") if hasattr(DeepSpeedEngine, name)]
+    has_amp_and_eigenvalues = {"amp_enabled", "eigenvalue_enabled"} <= words(DeepSpeedEngine._backward_prologue)
 
     def prologue_first(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if not has_graph(loss) or loss.numel() != 1 or any(getattr(engine, name)() for name in rejected):
+        rejected = has_amp_and_eigenvalues and (engine.amp_enabled() or engine.eigenvalue_enabled())
+        if rejected or not has_graph(loss) or loss.numel() != 1:
             return original(engine, loss, *args, **kwargs)
         engine._running_engine_backward = True
         try:
