@@ -181,9 +181,7 @@ def test_direct_backward_with_a_gradient_and_inputs():
 )
 def test_other_optimizers(config, tolerance, loop):
     needs_direct_calls()
-    # On gloo, older releases of ZeRO-3 read gathered weights before they have all arrived.
-    ranks = 1 if config == zero(3) else 2
-    assert_all_right([hooks.Dataclass, BothUsed, TwoForwards], config, loop, tolerance, ranks)
+    assert_all_right([hooks.Dataclass, BothUsed, TwoForwards], config, loop, tolerance)
 
 
 def test_two_passes_over_one_graph():
@@ -251,6 +249,8 @@ def test_backward_that_is_no_training_pass_is_left_alone():
         x = x.detach()
         rows = [("another model", slope(plain), wanted), ("in evaluation", slope(engine.module.eval()), wanted)]
         rows.append(("inputs only", slope(engine, inputs_only=True), wanted))
+        output = engine(x)
+        rows.append(("query of the output", torch.autograd.grad(output.sum(), output)[0], torch.ones(4)))
         engine.destroy()
         return [*rows, ("after destroy", slope(engine.module.train()), wanted)]
 

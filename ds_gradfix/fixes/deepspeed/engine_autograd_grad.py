@@ -14,8 +14,14 @@ def install(edits: Edits) -> None:
     from ._output_hooks import engine_of, expect_output_hooks
 
     expect_output_hooks()
-    # False while autograd computes the gradients of chosen tensors only.
-    accumulates_everywhere = torch.autograd._is_checkpoint_valid
+    is_whole_pass, current_node = torch.autograd._is_checkpoint_valid, torch._C._current_autograd_node
+
+    def accumulates_everywhere() -> bool:
+        """A query for the gradient of the output itself looks like a whole pass, except that it ends here."""
+        if not is_whole_pass():
+            return False
+        below = [node for node, _ in getattr(current_node(), "next_functions", ()) if node is not None]
+        return not below or any(map(torch._C._will_engine_execute_node, below))
 
     def make_training_hook(original: Callable[..., Any], manager: Any, tensor: Any) -> Any:
         hook, engine = original(manager, tensor), engine_of(manager)
