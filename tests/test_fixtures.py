@@ -2,27 +2,21 @@
 
 import pytest
 import torch
-from support import assert_proves, require
+from support import assert_proves
 
 from ds_gradfix.fixes import FRAMEWORKS
 from ds_gradfix.verify.fixture import fixtures_of, is_installed
+from ds_gradfix.verify.trial import preload
+
+SHIPPED = [pytest.param(f, fixture, id=f"{f.name}-{fixture.name}") for f in FRAMEWORKS for fixture in fixtures_of(f)]
 
 
-def shipped():
-    for framework in FRAMEWORKS:
-        try:
-            fixtures = fixtures_of(framework)
-        except ModuleNotFoundError:
-            continue
-        yield from (pytest.param(framework, fixture, id=f"{framework.name}-{fixture.name}") for fixture in fixtures)
-
-
-@pytest.mark.parametrize(("framework", "fixture"), list(shipped()))
+@pytest.mark.parametrize(("framework", "fixture"), SHIPPED)
 def test_fixture(framework, fixture, device):
-    if device == "cpu":
-        require(framework)
-    elif not is_installed(framework.module):
+    if not is_installed(framework.module):
         pytest.skip(f"{framework.name} is not installed")
     if obstacle := fixture.obstacle(framework, device, torch.cuda.device_count()):
         pytest.skip(obstacle)
+    if device == "cpu":
+        preload(framework)
     assert_proves(framework, fixture, device)

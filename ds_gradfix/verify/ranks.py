@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -123,6 +124,7 @@ def _rank_main(
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
+    faulthandler.enable(log)  # a test runner points it at the terminal
     warnings.simplefilter("ignore")
     try:
         _join_process_group(rank, world, device, folder)

@@ -1,0 +1,178 @@
+"""Install each supported release beside the others, and check every patch's declared range against it.
+
+Run it with the project's interpreter: `ci/setup && .venv/bin/python ci/matrix.py`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matrix_table import support_page
+
+from ds_gradfix.activation import REGISTRY
+
+ROOT = Path(__file__).resolve().parent.parent
+SECONDS_A_RELEASE = 1800
+
+
+class Stack(NamedTuple):
+    """An interpreter and what a release needs around it. With no `python`, the environment that runs this script."""
+
+    python: str = ""
+    packages: tuple[str, ...] = ()
+    remark: str = ""  # set if its releases get a table of their own
+
+
+_DEEPSPEED_NEEDS = ("einops", "hjson", "msgpack", "ninja", "psutil", "py-cpuinfo", "pydantic", "tqdm", "setuptools")
+CURRENT = Stack()
+PYTHON_312 = Stack("3.12", ("torch==2.13.0", "packaging", "numpy", "triton", "einops", "pyyaml"))
+OLD = Stack("3.8", ("torch==2.0.1", "packaging", "numpy", *_DEEPSPEED_NEEDS), "on the stack of the pipeline report")
+
+
+class Release(NamedTuple):
+    framework: str
+    version: str  # "newest" is whatever pip finds; "installed" is the stack's own
+    stack: Stack = CURRENT
+
+    def __str__(self) -> str:
+        return f"{self.framework}-{self.version}" + (f"-python{self.stack.python}" if self.stack.remark else "")
+
+
+_DEEPSPEED_PATCH_LEVELS = {15: range(5), 16: range(10), 17: range(7), 18: range(10), 19: range(10), 20: (2, 3)}
+RELEASES = [
+    *(Release("deepspeed", f"0.{minor}.{n}") for minor, levels in _DEEPSPEED_PATCH_LEVELS.items() for n in levels),
+    Release("deepspeed", "0.16.7", OLD),
+    *(
+        Release("megatron-core", v)
+        for v in ("0.9.0", "0.10.0", "0.11.0", "0.12.3", "0.13.1", "0.14.0", "0.15.3", "0.16.1")
+    ),
+    *(Release("megatron-core", v, PYTHON_312) for v in ("0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")),
+    Release("torch", "installed", OLD._replace(remark="")),
+    Release("torch", "installed"),
+    Release("tensor_parallel", "installed"),
+]
+QUICK = [Release("deepspeed", "0.16.7"), Release("deepspeed", "0.18.3")]
+NEWEST = [Release("deepspeed", "newest"), Release("megatron-core", "newest", PYTHON_312)]
+_installing = threading.Lock()
+
+
+def _call(*command: Any, **variables: str) -> None:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("DS_GRADFIX")}
+    environment.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", **variables)
+    subprocess.run(list(map(str, command)), env=environment, check=True, capture_output=True, timeout=SECONDS_A_RELEASE)
+
+
+def _interpreter(version: str) -> Path:
+    from_pyenv = sorted(
+        Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python")
+    )
+    found = from_pyenv[-1] if from_pyenv else shutil.which(f"python{version}")
+    if found is None:
+        raise FileNotFoundError(f"python{version} is neither on PATH nor in pyenv")
+    return Path(found)
+
+
+def _python_for(stack: Stack, cache: Path) -> Path:
+    if not stack.python:
+        return Path(sys.executable)
+    folder = cache / f"python{stack.python}"
+    with _installing:
+        if not (folder / "ready").exists():
+            _call(_interpreter(stack.python), "-m", "venv", folder)
+            _call(folder / "bin" / "python", "-m", "pip", "install", "wheel", *stack.packages)
+            (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def _install(release: Release, python: Path, cache: Path) -> list[Path]:
+    """The folders to put on the search path."""
+    if release.version == "installed":
+        return []
+    folder, partial = cache / str(release), cache / f"{release}.partial"
+    if release.version == "newest":
+        shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        wanted = release.framework if release.version == "newest" else f"{release.framework}=={release.version}"
+        _call(python, "-m", "pip", "install", "--no-deps", "--target", partial, wanted)
+        partial.rename(folder)
+    return [folder]
+
+
+def problems_in(report: dict[str, Any]) -> list[str]:
+    found = [f"{name}: {patch['problem']}" for name, patch in report.get("patches", {}).items() if patch["problem"]]
+    return [report["failure"]] if "failure" in report else found
+
+
+def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
+    saved = options.cache / "reports" / f"{release}-{release.stack.python or 'current'}.json"
+    known = json.loads(saved.read_text())["patches"] if options.resume and saved.exists() else {}
+    ids = [patch.id for framework, patch in REGISTRY.all_patches() if framework.name == release.framework]
+    wanted = [name for name in ids if name in (options.patch or ids)]
+    to_run = [name for name in wanted if name not in known or known[name]["problem"] or options.patch]
+    try:
+        if to_run:
+            python = _python_for(release.stack, options.cache)
+            search_path = os.pathsep.join(map(str, [ROOT, *_install(release, python, options.cache)]))
+            _call(python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run, PYTHONPATH=search_path)
+        report = json.loads(saved.read_text())
+        report["patches"] = {**known, **report["patches"]}
+        saved.write_text(json.dumps(report))
+        report["patches"] = {name: report["patches"][name] for name in wanted}
+    except (subprocess.SubprocessError, OSError) as error:
+        report = {"failure": f"{error}\n{(getattr(error, 'stderr', None) or b'').decode()[-2000:]}"}
+    print(f"{release}: " + "\n  ".join(["FAILED", *problems_in(report)] if problems_in(report) else ["ok"]), flush=True)
+    return report
+
+
+def _choose(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[Release]:
+    owners = {patch.id: framework.name for framework, patch in REGISTRY.all_patches()}
+    if unknown := [name for name in options.patch if name not in owners]:
+        parser.error(f"no such patch: {unknown[0]}")
+    releases = QUICK if options.quick else NEWEST if options.newest else RELEASES
+    if unknown := [name for name in options.releases if not any(str(r).startswith(name) for r in releases)]:
+        parser.error(f"no listed release starts with {unknown[0]}")
+    frameworks = {owners[name] for name in options.patch or owners}
+    chosen = [r for r in releases if r.framework in frameworks and str(r).startswith(tuple(options.releases) or "")]
+    if options.write and (chosen != RELEASES or options.patch):
+        parser.error("--write needs the whole matrix")
+    return chosen
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("releases", nargs="*", help="only those that start so, such as deepspeed-0.18")
+    parser.add_argument("--patch", action="append", default=[], help="only this patch; may be repeated")
+    parser.add_argument("--quick", action="store_true", help="the slice that every change runs")
+    parser.add_argument("--newest", action="store_true", help="the newest upstream releases, listed or not")
+    parser.add_argument("--resume", action="store_true", help="keep what passed in earlier runs")
+    parser.add_argument("--write", action="store_true", help="write docs/support.md if everything passes")
+    parser.add_argument("--jobs", type=int, default=2, help="releases to check at once")
+    parser.add_argument("--cache", type=Path, default=ROOT / ".releases", help="where releases are installed")
+    options = parser.parse_args()
+    releases = _choose(options, parser)
+    options.cache = options.cache.absolute()
+    (options.cache / "reports").mkdir(parents=True, exist_ok=True)
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        reports = list(pool.map(lambda release: check(release, options), releases))
+    failed = sum(bool(problems_in(report)) for report in reports)
+    print(f"matrix: {len(reports) - failed} passed, {failed} failed")
+    if options.write and not failed:
+        sections: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for release, report in zip(releases, reports):
+            sections.setdefault((release.framework, release.stack.remark), []).append(report)
+        (ROOT / "docs" / "support.md").write_text(support_page(sections))
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
