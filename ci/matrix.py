@@ -34,7 +34,7 @@ class Stack(NamedTuple):
 
 _DEEPSPEED_NEEDS = ("einops", "hjson", "msgpack", "ninja", "psutil", "py-cpuinfo", "pydantic", "tqdm", "setuptools")
 CURRENT = Stack()
-PYTHON_312 = Stack("3.12", ("torch==2.13.0", "packaging", "numpy", "triton", "einops", "pyyaml"))
+PYTHON_312 = Stack("3.12", ("torch==2.14.1", "packaging", "numpy", "triton"))
 OLD = Stack("3.8", ("torch==2.0.1", "packaging", "numpy", *_DEEPSPEED_NEEDS), "on the stack of the pipeline report")
 
 
@@ -84,7 +84,7 @@ def _interpreter(version: str) -> Path:
 def _python_for(stack: Stack, cache: Path) -> Path:
     if not stack.python:
         return Path(sys.executable)
-    folder = cache / f"python{stack.python}"
+    folder = (cache / f"python{stack.python}").resolve()
     with _installing:
         if not (folder / "ready").exists():
             _call(_interpreter(stack.python), "-m", "venv", folder)
