@@ -147,3 +147,24 @@ def test_the_patches_can_come_after_initialize():
 
     require(DEEPSPEED)
     assert max(on_ranks(DEEPSPEED, lambda device: compare(work(device)).error, 2, STOCK)) < 1e-4
+
+
+def test_clearing_gradients_that_were_already_reduced_is_refused():
+    def loop(engine, forwards):
+        engine._running_engine_backward = True  # as on releases that overlook a pass which the engine did not start
+        forwards[0](engine.module).backward()
+        engine._running_engine_backward = False
+        engine.module.zero_grad()
+        engine_loop(engine, forwards)
+
+    words = ("zero_grad cannot take that back", "head.")
+    assert_refused(zero(2, offload=True), 1, *words, loop=loop, micro_batches=1, runs_on=">=0.16.5")
+
+
+def test_zero3_names_a_parameter_that_is_twice_in_a_bucket():
+    words = ("got two gradients", "branches.a.weight", "use_reentrant=False")
+    assert_refused(zero(3), 1, *words, model=CHECKPOINTED, route=lambda batch: "aba")
+
+
+def test_zero3_adds_the_gradients_of_a_parameter_that_is_in_two_buckets():
+    assert_matches(zero(3, reduce_bucket_size=20), model=CHECKPOINTED, route=lambda batch: "aba")

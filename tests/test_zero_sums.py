@@ -3,10 +3,12 @@
 import math
 
 import pytest
-from zero_support import any_route, assert_matches, two_groups
+import torch
+from zero_support import any_route, assert_matches, assert_refused, two_groups
 
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import (
     HALF_TOLERANCE,
+    RATE,
     engine_loop,
     many_backwards_loop,
     trainer_loop,
@@ -76,3 +78,13 @@ def test_an_overflow_leaves_nothing_behind(config, sums):
 
     precision = {"fp16": {"enabled": True, "initial_scale_power": 6}, "data_types": {"grad_accum_dtype": sums}}
     assert_matches({**CONFIGS[config], **precision}, loop=loop, route=any_route, tolerance=HALF_TOLERANCE)
+
+
+class Muon(torch.optim.SGD):
+    """A stand-in. DeepSpeed, too, tells Muon by the name of the class."""
+
+
+def test_muon_is_refused_a_second_backward_call():
+    words = ("backward was called again before step", "set_gradient_accumulation_boundary")
+    options = {"loop": many_backwards_loop, "optimizer": lambda parameters: Muon(parameters, lr=RATE)}
+    assert_refused({**zero(2), **BY_HAND}, 1, *words, runs_on=">=0.17.6,<0.20.2", **options)

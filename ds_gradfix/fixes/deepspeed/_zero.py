@@ -10,6 +10,7 @@ from deepspeed.accelerator import get_accelerator
 
 State = TypeVar("State")
 Send = Callable[[Any, Any, int], Any]  # puts a gradient in a ZeRO-1/2 bucket: (optimizer, parameter, group number)
+STAGE3_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 _MOST_NAMES = 4
 
 
@@ -74,6 +75,12 @@ def open_buckets(optimizer: Any) -> None:
         buffers = torch.empty(shape, dtype=optimizer.dtype, device=get_accelerator().current_device_name())
         optimizer.ipg_buffer, optimizer.ipg_index = list(buffers), 0
         optimizer.micro_step_id += 1
+
+
+def stage3_bucket(optimizer: Any, arguments: Sequence[Any]) -> list[Any]:
+    """The parameters that `STAGE3_REDUCE` reduces when it is called with these arguments."""
+    by_dtype = getattr(optimizer, "ipg_buckets", None)
+    return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ class BucketOrder:
 
     def _send(self, optimizer: Any, number: int, send: Send) -> None:
         param, group = self.params[number]
-        if number not in self.arrived and optimizer.get_param_gradient_attribute(param) is None:
+        if optimizer.get_param_gradient_attribute(param) is None:
             give_zero_gradient(optimizer, param)
         self.sent.add(number)
         if not getattr(param, "ds_grad_is_ready", True):  # the peers will send it, so this rank must too

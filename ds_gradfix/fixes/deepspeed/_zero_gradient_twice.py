@@ -6,7 +6,9 @@ and reduces them afterwards, like one more micro-batch. From then on those param
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from typing import Any, Callable
 
 from ...errors import GradfixError
@@ -18,6 +20,7 @@ from ._zero import (
     listed,
     open_buckets,
     reduces_now,
+    stage3_bucket,
     state_of,
     uses_muon,
 )
@@ -32,16 +35,27 @@ class Repeats:
     def __init__(self, optimizer: Any) -> None:
         self.learning = True
         self.repeated: set[int] = set()  # on any rank
-        self.seen: set[int] = set()  # in this pass
+        self.seen: dict[int, None] = {}  # in this pass, in sequence
         self.waiting: dict[int, int] = {}  # for the end of the pass, each with its group
         self.sending = False
         self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
         self.hooks: list[Any] = []
+        self.cleared = False  # by the script, when part of the pass had been reduced
 
     def receive(self, optimizer: Any, param: Any, group: int, send: Send) -> None:
         number = optimizer.get_param_id(param)
+        if self.learning and self.seen and not self.cleared:
+            # Whatever was sent last is still in the open bucket, and so still has its gradient.
+            latest_first = itertools.chain(reversed(self.seen), optimizer.param_dict)
+            others = (optimizer.param_dict[other].grad for other in latest_first if other != number)
+            self.cleared = self.set_aside.get(number) is None and all(gradient is None for gradient in others)
         if number in self.set_aside:
+            if self.cleared:
+                raise GradfixError(
+                    f"{_names(optimizer, [number])} got a gradient from a backward pass that its engine did not run, "
+                    "and zero_grad cannot take that back from ZeRO-2. Freeze the model during such passes."
+                )
             self._take_late(number, param, group)
         elif not is_complete(optimizer, param):
             send(optimizer, param, group)
@@ -56,7 +70,7 @@ class Repeats:
                 f"first. That is supported only if it also happens in the job's first backward pass. {_WAY_OUT}"
             )
         else:
-            self.seen.add(number)
+            self.seen[number] = None
             if self.learning:
                 self.hooks.append(param.register_hook(functools.partial(self._protect, number, param)))
             send(optimizer, param, group)
@@ -85,7 +99,7 @@ class Repeats:
                 self._send_late(optimizer, epilogue)
 
     def _send_waiting(self, optimizer: Any, epilogue: Callable[[Any], Any]) -> None:
-        waiting, self.waiting, self.seen, self.sending = self.waiting, {}, set(), True
+        waiting, self.waiting, self.seen, self.sending = self.waiting, {}, {}, True
         try:
             for number, group in waiting.items():
                 optimizer.reduce_ready_partitions_and_remove_grads(optimizer.param_dict[number], group)
@@ -141,3 +155,16 @@ def send_repeated(original: Callable[[Any], Any], optimizer: Any) -> None:
         original(optimizer)
     else:
         repeats.finish(optimizer, original)
+
+
+def name_repeated(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO-3 fails a bare assertion here. Merging the entries is unsafe, because another stream fills the bucket."""
+    bucket = stage3_bucket(optimizer, args)
+    if len(set(map(id, bucket))) < len(bucket):
+        counts = collections.Counter(map(id, bucket))
+        names = [name for name, param in optimizer.module.named_parameters() if counts[id(param)] > 1]
+        raise GradfixError(
+            f"{listed(names)} got two gradients in one backward pass, which ZeRO-3 cannot reduce in one bucket. "
+            "Checkpoint with use_reentrant=False, or use ZeRO stage 2."
+        )
+    return original(optimizer, *args, **kwargs)

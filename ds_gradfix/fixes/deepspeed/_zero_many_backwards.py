@@ -22,6 +22,7 @@ class Carried:
     def settle_discard(self, optimizer: Any) -> None:
         """Done when the next gradient comes, because on stock a `step` straight after `zero_grad` still updates."""
         if self.discarded:
+            optimizer.averaged_gradients.update(dict.fromkeys(self.sums))
             self.sums, self.awaits_step, self.discarded = {}, False, False
             if optimizer.cpu_offload:
                 optimizer.reset_cpu_buffers()

@@ -16,7 +16,7 @@ from deepspeed.utils.debug import debug_module2name
 
 from ...boundary.agreement import Agreement
 from ...errors import PeerError
-from ._zero import least_over_ranks, listed
+from ._zero import least_over_ranks, listed, stage3_bucket
 
 _PATCH_ID, _PROTOCOL = "zero-stage3-lockstep", "1"
 _ACTIONS = ("has nothing more to send", "gathers", "reduces the gradients of", "starts a forward pass", "takes a step")
@@ -74,12 +74,9 @@ class Lockstep:
         return original(coordinator, params, *args)
 
     def before_reduce(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._active:
-            by_type = getattr(optimizer, "ipg_buckets", None)
-            bucket = optimizer.params_in_ipg_bucket if by_type is None else by_type[args[0]].params
-            if numbers := [param.ds_id for param in bucket]:
-                sorts = optimizer.reduce_scatter or not optimizer.contiguous_gradients
-                self._note((_REDUCE, *(sorted(numbers) if sorts else numbers)), _coordinator_of(optimizer))
+        if self._active and (numbers := [param.ds_id for param in stage3_bucket(optimizer, args)]):
+            sorts = optimizer.reduce_scatter or not optimizer.contiguous_gradients
+            self._note((_REDUCE, *(sorted(numbers) if sorts else numbers)), _coordinator_of(optimizer))
         return original(optimizer, *args, **kwargs)
 
     def before_pass(self, original: Callable[..., Any], coordinator: Any) -> Any:

@@ -7,14 +7,17 @@ from ...registry import Edits, Patch
 
 def install(edits: Edits) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
     from ...registry.shape import expect
     from . import _zero_gradient_twice as handlers
+    from ._zero import STAGE3_REDUCE
 
     expect(Optimizer, "reduce_ipg_grads", uses=["params_already_reduced"])
     edits.wrap(Optimizer, "reduce_ready_partitions_and_remove_grads", handlers.pass_on_once)
     edits.wrap(Optimizer, "overlapping_partition_gradients_reduce_epilogue", handlers.send_repeated)
+    edits.wrap(DeepSpeedZeroOptimizer_Stage3, STAGE3_REDUCE, handlers.name_repeated)
     edits.wrap(DeepSpeedEngine, "_broadcast_model", handlers.PEERS.confirm_at_start)
 
 

@@ -10,20 +10,20 @@ def install(edits: Edits) -> None:
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Optimizer
 
     from ...registry.shape import expect
+    from ._zero import STAGE3_REDUCE
     from ._zero_stage3_lockstep import Lockstep
 
     gather = "_PartitionedParameterCoordinator__all_gather_params"
-    reduce = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
     expect(Coordinator, gather, takes=["params"])
     expect(Coordinator, "trace_prologue", takes=["sub_module"], uses=["_invalidate_trace"])
     expect(Coordinator, "reset_step", uses=["assert_ints_same_as_other_ranks"])
-    expect(Optimizer, reduce, uses=["partition_grads", "reduce_scatter"])
+    expect(Optimizer, STAGE3_REDUCE, uses=["partition_grads", "reduce_scatter"])
     lockstep = Lockstep()
     edits.wrap(Optimizer, "__init__", lockstep.confirm_peers)
     edits.wrap(Coordinator, gather, lockstep.before_gather)
     edits.wrap(Coordinator, "trace_prologue", lockstep.before_module)
     edits.wrap(Coordinator, "reset_step", lockstep.before_pass)
-    edits.wrap(Optimizer, reduce, lockstep.before_reduce)
+    edits.wrap(Optimizer, STAGE3_REDUCE, lockstep.before_reduce)
     edits.wrap(Optimizer, "_pre_step", lockstep.before_step)
 
 
