@@ -35,8 +35,9 @@ def two_groups(parameters):
 
 def fixture_for(config, ranks, **options):
     require(DEEPSPEED)
-    needs = NUMACTL if config["zero_optimization"]["stage"] == 3 else ()
-    return job("variation", "", config, ranks, **{"model": FOUR_BRANCHES, "needs_programs": needs, **options})
+    # Up to 0.15.2, ZeRO-3 raises an error when a module that it has prefetched does not run.
+    needs = {"needs_programs": NUMACTL, "runs_on": ">=0.15.3"} if config["zero_optimization"]["stage"] == 3 else {}
+    return job("variation", "", config, ranks, **{"model": FOUR_BRANCHES, **needs, **options})
 
 
 def assert_matches(config, ranks=1, **options):
