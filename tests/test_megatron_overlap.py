@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ds_gradfix
 from ds_gradfix.fixes import MEGATRON
+from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.megatron import jobs
 from ds_gradfix.verify.fixtures.megatron.overlap import BUCKET_FOR_EACH_LAYER, loss_along, make_layers, routed
@@ -108,6 +109,17 @@ def test_gradients_match_one_process(name):
 
 def test_no_bit_changes_in_an_interleaved_job():
     assert_proves(MEGATRON, Fixture("interleaved", "", partial(STEPS, chunks=2, batch_p2p_comm=False), ranks=4))
+
+
+def test_with_the_distributed_optimizer():
+    def work(device):
+        rows = routed(
+            device, lambda step, rank: [0, 2, 1][: 2 + step % 2] if rank else ALL, use_distributed_optimizer=True
+        )
+        # Each bucket is padded to twice its size, so rank 0's shard holds all of the real sum.
+        return compare(rows).error
+
+    assert on_ranks(MEGATRON, work, 2)[0] < 1e-4
 
 
 def new_model(device):

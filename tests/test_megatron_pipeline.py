@@ -15,7 +15,7 @@ import ds_gradfix
 from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.megatron import jobs
-from ds_gradfix.verify.fixtures.megatron.gpt import RECOMPUTE, gpt
+from ds_gradfix.verify.fixtures.megatron.gpt import RECOMPUTE, gpt, selectively_recomputed_norm
 from ds_gradfix.verify.fixtures.megatron.stages import (
     RAGGED,
     constant_loss,
@@ -211,6 +211,11 @@ def test_a_recomputed_mlp_that_returns_its_bias():
     options = {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     job = partial(gpt, frozen="^embedding|attention|layernorm", **options)
     assert_right(MEGATRON, Fixture("mlp", "", job, ranks=1, runs_on=">=0.12"))
+
+
+def test_a_selectively_recomputed_norm_between_frozen_layers():
+    job = partial(selectively_recomputed_norm, next_layer_trains=False)
+    assert_proves(MEGATRON, Fixture("norm", "megatron-frozen-selective-recompute", job, ranks=1, runs_on=">=0.12"))
 
 
 def test_the_fp8_checkpoint_with_a_stand_in_for_transformer_engine():

@@ -36,9 +36,11 @@ def install(edits: Edits) -> None:
 
 PATCH = Patch(
     id="megatron-frozen-selective-recompute",
-    fault="behind a frozen embedding, a selectively recomputed module crashes backward",
+    fault="behind a frozen embedding, a selectively recomputed module crashes backward or gets no gradient",
     affected=">=0.12,<0.20",
     fixed_in="0.20.1",
     install=install,
+    silent=True,
+    changes_numbers="a selectively recomputed module with only frozen layers around it now trains",
     only_if='recompute_modules holds "layernorm", "moe_act" or "mla_up_proj", and the embedding is frozen',
 )
