@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import platform
 import sys
@@ -12,9 +13,20 @@ import torch
 
 from ds_gradfix.activation import REGISTRY
 from ds_gradfix.registry import Framework, Patch, PatchStatus, State
-from ds_gradfix.registry.releases import may_hold
+from ds_gradfix.registry.releases import may_hold, why_unaffected
 from ds_gradfix.verify.fixture import Fixture, fixtures_of
-from ds_gradfix.verify.trial import STOCK, Plugin, preload, run_fixture
+from ds_gradfix.verify.trial import STOCK, Plugin, Verdict, preload, run_fixture
+
+
+class CannotRun(Exception):
+    pass
+
+
+def run_patched(framework: Framework, fixture: Fixture) -> Verdict:
+    verdict = run_fixture(framework, fixture)
+    if verdict.result == "unsupported":
+        raise CannotRun
+    return verdict
 
 
 def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], status: PatchStatus) -> str:
@@ -24,7 +36,7 @@ def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], st
     fixture = next((fixture for fixture in fixtures if may_hold(fixture.fails_on, status.version)), None)
     if fixture is None:
         return "in range, but no fixture claims to fail here"
-    if not (patched := run_fixture(framework, fixture)).right:
+    if not (patched := run_patched(framework, fixture)).right:
         return f"{fixture.name} fails with the patches: {patched}"
     if run_fixture(framework, fixture, STOCK).right:
         return f"the range is too wide: stock passes {fixture.name}"
@@ -36,7 +48,7 @@ def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], st
 def check_outside(framework: Framework, fixtures: list[Fixture]) -> str:
     """Outside it the fault is absent. The other patches stay on, or their faults would be taken for this one."""
     for fixture in {fixture.fails_on: fixture for fixture in reversed(fixtures)}.values():
-        if not (verdict := run_fixture(framework, fixture)).right:
+        if not (verdict := run_patched(framework, fixture)).right:
             return f"the range is too narrow: {fixture.name} fails: {verdict}"
     return ""
 
@@ -49,12 +61,12 @@ def probe(framework: Framework, only: list[str]) -> dict[str, Any]:
         if only and patch.id not in only:
             continue
         fixtures = [fixture for fixture in runnable if fixture.proves == patch.id]
-        affected = may_hold(patch.affected, status.version)
-        if not fixtures:
-            patches[patch.id] = {"finding": "not run", "problem": ""}
-            continue
-        problem = check_inside(framework, patch, fixtures, status) if affected else check_outside(framework, fixtures)
-        patches[patch.id] = {"finding": "mended" if affected else "absent", "problem": problem}
+        patches[patch.id] = {"finding": "not run", "problem": ""}
+        with contextlib.suppress(CannotRun):
+            if fixtures and why_unaffected(framework, patch):
+                patches[patch.id] = {"finding": "absent", "problem": check_outside(framework, fixtures)}
+            elif fixtures:
+                patches[patch.id] = {"finding": "mended", "problem": check_inside(framework, patch, fixtures, status)}
     return {
         "version": status.version,
         "python": platform.python_version(),

@@ -22,6 +22,8 @@ def assert_right(framework, fixture, plugin=PATCHED, device="cpu"):
     if obstacle := fixture.obstacle(framework, device, gpus=fixture.ranks):
         pytest.skip(obstacle)
     verdict = run_fixture(framework, fixture, plugin, device)
+    if verdict.result == "unsupported":
+        pytest.skip(verdict.detail)
     assert verdict.right, f"{verdict}\n{verdict.output}"
     return verdict
 

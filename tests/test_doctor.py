@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from ds_gradfix.cli import doctor, main
+from ds_gradfix.registry import releases
 
 FP16 = '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 4}'
 
@@ -13,7 +14,8 @@ FP16 = '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 4}'
 @pytest.fixture
 def diagnose(tmp_path, monkeypatch, capsys):
     def run(content, version="0.20.3", name="config.json"):
-        monkeypatch.setattr(doctor, "installed_version", lambda f: version if f.name == "deepspeed" else None)
+        for module in (doctor, releases):
+            monkeypatch.setattr(module, "installed_version", lambda f: version if f.name == "deepspeed" else None)
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         code = main(["doctor", "--json", str(path)])

@@ -16,7 +16,7 @@ from ..activation.facts import Facts, facts_of, may_expose, must_expose
 from ..errors import SettingsError
 from ..fixes import DEEPSPEED
 from ..registry import Selection
-from ..registry.releases import installed_version, may_hold, release_of
+from ..registry.releases import installed_version, release_of, why_unaffected
 from .config_file import read_config
 
 
@@ -52,7 +52,7 @@ def _faults(versions: Mapping[str, str | None], facts: Facts, selection: Selecti
     faults = []
     for framework, patch in activation.REGISTRY.all_patches():
         version = versions[framework.name]
-        if version and may_hold(patch.affected, version) and may_expose(facts, patch):
+        if version and not why_unaffected(framework, patch) and may_expose(facts, patch):
             faults.append(
                 {
                     "patch": patch.id,

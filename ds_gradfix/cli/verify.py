@@ -12,7 +12,7 @@ from .. import activation
 from ..activation.settings import check_ids
 from ..errors import GradfixError
 from ..registry import Framework, Patch, State
-from ..registry.releases import may_hold
+from ..registry.releases import may_hold, why_unaffected
 from ..verify.fixture import Fixture, fixtures_of, is_installed
 from ..verify.trial import PATCHED, STOCK, Verdict, preload, run_fixture
 from .output import stdout_to_stderr, table
@@ -85,7 +85,7 @@ def _load(framework: Framework, device: str) -> str:
 def _plan_patch(framework: Framework, patch: Patch, named: bool, device: str, gpus: int) -> Iterator[Row]:
     """A patch that is needed but off is run all the same: that the job is still wrong is the finding."""
     status = next(row for row in activation.REGISTRY.status([framework]) if row.id == patch.id)
-    if status.state is State.NOT_NEEDED or not may_hold(patch.affected, status.version):
+    if status.state is State.NOT_NEEDED or why_unaffected(framework, patch):
         yield from [Row(patch.id, framework, skipped=f"not needed: {status.reason}")] if named else []
         return
     for fixture in fixtures_of(framework):
@@ -99,7 +99,8 @@ def _run(plan: list[Row], device: str) -> list[Row]:
         if row.fixture and not row.skipped:
             print(f"[{number}/{len(plan)}] {row.patch}: {row.fixture.name}", file=sys.stderr, flush=True)
             stock, patched = (run_fixture(row.framework, row.fixture, plugin, device) for plugin in (STOCK, PATCHED))
-            row = row._replace(stock=stock, patched=patched)
+            is_gap = patched.result == "unsupported"
+            row = row._replace(skipped=patched.detail) if is_gap else row._replace(stock=stock, patched=patched)
         rows.append(row)
     return rows
 

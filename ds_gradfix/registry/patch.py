@@ -28,6 +28,7 @@ class Patch(NamedTuple):
     upstream: tuple[str, ...] = ()  # links to reports
     requires: tuple[str, ...] = ()  # patches of the same framework that this one is unsafe or useless without
     default: bool = True
+    only_with: tuple[tuple[Framework, str], ...] = ()  # other frameworks, with the releases that the fault needs
     # For `doctor`: the fault needs one of these combinations of config facts, each fact with the values that expose it,
     configs: tuple[Mapping[str, tuple[object, ...]], ...] = ({},)
     only_if: str = ""  # and this of the model or script, which no config shows.

@@ -107,16 +107,16 @@ class Registry:
         waits = f"waits for {framework.module} to be imported"
         if version is None:
             waits += f"; {framework.name} is not installed"
-        return self._gate(framework, patch, version) or (State.PENDING, waits)
+        return self._gate(framework, patch) or (State.PENDING, waits)
 
-    def _gate(self, framework: Framework, patch: Patch, version: str | None) -> tuple[State, str] | None:
+    def _gate(self, framework: Framework, patch: Patch) -> tuple[State, str] | None:
         """Why the patch stays off, as far as that is known without looking at its target."""
-        from .releases import may_hold
+        from .releases import why_unaffected
 
         if objection := self.selection.objection_to(patch):
             return State.DISABLED, objection
-        if not may_hold(patch.affected, version):
-            return State.NOT_NEEDED, f"{framework.name} {version} is outside {patch.affected}"
+        if reason := why_unaffected(framework, patch):
+            return State.NOT_NEEDED, reason
         for required in patch.requires:
             state, _ = self._outcomes.get(required, (State.PENDING, ""))
             if state in (State.DISABLED, *FAILED):
@@ -128,7 +128,7 @@ class Registry:
 
         version = installed_version(framework)
         for patch in self.patches(framework):
-            outcome = self._gate(framework, patch, version)
+            outcome = self._gate(framework, patch)
             if outcome is not None:
                 self._outcomes[patch.id] = outcome
                 if patch.id in self._installed:

@@ -8,7 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from .. import activation
+from ..fixes import TORCH
 from ..registry import Framework
+from ..registry.releases import installed_version, may_hold
 from .fixture import Fixture, fixtures_of, suite_of
 from .ranks import RanksCrashed, RanksHung, run_ranks
 
@@ -26,10 +28,15 @@ class Plugin(NamedTuple):
 
 
 STOCK, PATCHED = Plugin(on=False), Plugin()
+_TORCH_GAPS = (
+    ("Invalid scalar type", "<2.1", True, "bf16 on gloo"),
+    ("not implemented for 'Half'", "<2.2", True, "fp16 arithmetic on the CPU"),
+    ("has no attribute 'compiler'", "<2.1", False, "torch.compiler, which this ZeRO-3 uses"),
+)
 
 
 class Verdict(NamedTuple):
-    result: str  # ok, refused (the error that the fixture asks for), wrong, crash or hang
+    result: str  # ok, refused (the error that the fixture asks for), wrong, crash, hang or unsupported
     detail: str = ""
     error: float | None = None
     digests: tuple[str, ...] = ()
@@ -86,6 +93,15 @@ def _measure(framework: Framework, fixture: Fixture | str, device: torch.device)
     return compare(fixture.run(device))
 
 
+def _gap_in_old_torch(message: str, device: str) -> str:
+    """Why this release of torch cannot run the fixture at all, with or without the patches."""
+    version = installed_version(TORCH)
+    for text, releases, cpu_only, lack in _TORCH_GAPS:
+        if text in message and may_hold(releases, version) and (device == "cpu" or not cpu_only):
+            return f"torch {version} lacks {lack}"
+    return ""
+
+
 def run_fixture(
     framework: Framework, fixture: Fixture, plugin: Plugin = PATCHED, device: str = "cpu", fresh: bool = False
 ) -> Verdict:
@@ -96,6 +112,8 @@ def run_fixture(
     except RanksHung as failure:
         return Verdict("hang", str(failure), output=failure.output)
     except RanksCrashed as failure:
+        if gap := _gap_in_old_torch(str(failure), device):
+            return Verdict("unsupported", gap)
         refused = fixture.refusal and fixture.refusal in str(failure)
         return Verdict("refused" if refused else "crash", str(failure), output=failure.output)
     worst, digests = max(comparisons), tuple(comparison.digest for comparison in comparisons)
