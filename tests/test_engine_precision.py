@@ -65,7 +65,7 @@ def test_an_overflow_skips_the_step_and_leaves_nothing_behind(stage, optimizer):
 @either_wrapper
 def test_the_scale_keeps_small_gradients_alive(optimizer):
     def step(device):
-        config = {"fp16": {"enabled": True, "loss_scale": 2**15}}
+        config = {"fp16": {"enabled": True, "initial_scale_power": 15}}
         engine = half.one_weight(device, config, optimizer=optimizer)
         engine.optimizer.param_groups[0]["lr"] = 2.0**30
         engine.backward(engine(torch.ones(1).half()).float().sum() * 2.0**-30)
