@@ -6,7 +6,7 @@ Modules whose names start with an underscore are shared code, and may import wha
 
 from ..registry import Framework
 
-TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.13.0", log_on_import=False)
+TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.16.0", log_on_import=False)
 DEEPSPEED = Framework("deepspeed", "deepspeed", f"{__name__}.deepspeed", "0.20.3", log_on_import=False)
 MEGATRON = Framework("megatron-core", "megatron.core", f"{__name__}.megatron", "0.21.0")
 TENSOR_PARALLEL = Framework("tensor_parallel", "tensor_parallel", f"{__name__}.tensor_parallel", "2.0.0")

@@ -79,11 +79,10 @@ class Edits:
         _layers[patched] = layer
         self.on_undo(functools.partial(setattr, layer, "active", False))
 
-        def holds_target(value: Any) -> bool:
-            return value is held or (type(value) is FunctionType and _without_undone_layers(value) is held)
-
+        # A table that was copied while an earlier layer was on still holds that layer.
+        targets = {id(held), *(id(old) for old in list(_layers) if _without_undone_layers(old) is held)}
         replacement = patched if held is ABSENT or held is original else type(held)(patched)
-        for place in [home, *([] if held is ABSENT else holders(owner, holds_target))]:
+        for place in [home, *([] if held is ABSENT else holders(owner, targets))]:
             self._put(place, replacement)
 
     def set(self, owner: Any, name: str, value: Any) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from types import FunctionType, ModuleType
-from typing import Any, Callable, Iterator
+from typing import AbstractSet, Any, Iterator
 
 ABSENT: Any = object()
-Test = Callable[[Any], bool]
+Ids = AbstractSet[int]  # the `id` of each object that counts as the target
 
 
 class Attribute:
@@ -55,10 +55,10 @@ class Default:
         self.function.__defaults__ = tuple(defaults)
 
 
-def holders(owner: Any, holds_target: Test) -> list[Any]:
+def holders(owner: Any, targets: Ids) -> list[Any]:
     """For a method, search its class and the subclasses. For a function, search the loaded modules."""
     if isinstance(owner, type):
-        return [place for kind in _family(owner) for place in _within(kind, holds_target)]
+        return [place for kind in _family(owner) for place in _within(kind, targets)]
     if not isinstance(owner, ModuleType):
         return []
     package = owner.__name__.partition(".")[0]
@@ -67,14 +67,14 @@ def holders(owner: Any, holds_target: Test) -> list[Any]:
         if not issubclass(type(module), ModuleType):
             continue
         # Reading `__dict__` the usual way would wake a lazily loaded module.
-        namespace = list(object.__getattribute__(module, "__dict__").items())
+        namespace = object.__getattribute__(module, "__dict__")
         if name.partition(".")[0] != package:
-            found += [Attribute(module, key) for key, value in namespace if holds_target(value)]
+            found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
             continue
-        found += _within(module, holds_target)
-        for _, value in namespace:
+        found += _within(module, targets)
+        for value in list(namespace.values()):
             if issubclass(type(value), type) and value.__module__ == name:
-                found += _within(value, holds_target)
+                found += _within(value, targets)
     return found
 
 
@@ -85,16 +85,20 @@ def _family(kind: type) -> Iterator[type]:
         yield from _family(child)
 
 
-def _within(owner: Any, holds_target: Test) -> Iterator[Any]:
+def _within(owner: Any, targets: Ids) -> Iterator[Any]:
     for name, value in list(vars(owner).items()):
-        if holds_target(value):
+        if id(value) in targets:
             yield Attribute(owner, name)
-        elif issubclass(type(value), dict) and name != "__builtins__":
-            yield from _entries(value, holds_target)
         elif type(value) is FunctionType:
-            yield from (Default(value, i) for i, held in enumerate(value.__defaults__ or ()) if holds_target(held))
-            yield from _entries(value.__kwdefaults__ or {}, holds_target)
+            if value.__defaults__ and not targets.isdisjoint(map(id, value.__defaults__)):
+                yield from (Default(value, i) for i, held in enumerate(value.__defaults__) if id(held) in targets)
+            if value.__kwdefaults__:
+                yield from (Item(value.__kwdefaults__, key) for key in _keys_holding(value.__kwdefaults__, targets))
+        elif issubclass(type(value), dict) and name != "__builtins__":
+            yield from (Item(value, key) for key in _keys_holding(value, targets))
 
 
-def _entries(table: dict[Any, Any], holds_target: Test) -> list[Item]:
-    return [Item(table, key) for key, held in list(dict.items(table)) if holds_target(held)]
+def _keys_holding(table: dict[Any, Any], targets: Ids) -> list[Any]:
+    if targets.isdisjoint(map(id, dict.values(table))):  # thousands of namespaces end here, at C speed
+        return []
+    return [key for key, held in list(dict.items(table)) if id(held) in targets]
