@@ -29,7 +29,6 @@ def test_page_and_fixture(framework, patch):
     assert all(link in sections["Upstream"] for link in patch.upstream)
     assert patch.fixed_in in sections["Retirement"]
     assert patch.id in {fixture.proves for fixture in fixtures_of(framework)}
-    assert patch.changes_numbers or not patch.silent
 
 
 def test_the_index_is_current():

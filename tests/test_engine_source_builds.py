@@ -14,7 +14,7 @@ from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.trial import STOCK, on_ranks
 
-PATCHES = {patch.id: patch for patch in discover(DEEPSPEED) if patch.id.startswith("engine-")}
+PATCHES = {patch.id: patch for patch in discover(DEEPSPEED) if patch.id.startswith(("engine-", "pipeline-"))}
 FIXTURES = {fixture.name: fixture for fixture in fixtures_of(DEEPSPEED)}
 # Their fixes cannot be told from the names in the code, so these are applied, and must then change nothing.
 INERT = {"engine-hook-none", "engine-fp16-fused-step", "engine-bf16-resume"}
@@ -47,7 +47,7 @@ def before_and_after(patch, fixture, build):
 def test_fixed_code_under_an_affected_number(patch):
     if not may_hold(f">={patch.fixed_in}", installed_version(DEEPSPEED)):
         pytest.skip("the installed release does not hold the fix")
-    number = patch.affected.split(",")[0].lstrip(">=")
+    number = patch.affected.split(",")[0].lstrip(">=") if patch.affected[0] in ">=" else "0.15.0"
     fixture = next(fixture for fixture in FIXTURES.values() if fixture.proves == patch.id)
 
     def renumber():

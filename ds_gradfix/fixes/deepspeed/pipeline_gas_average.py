@@ -11,6 +11,8 @@ def install(edits: Edits) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
+    if hasattr(DeepSpeedEngine, "_backward_prologue_per_tensor"):
+        raise NotNeeded("this build divides in hooks, whether or not it reduces gradients")
     name = "_backward_prologue" if hasattr(DeepSpeedEngine, "_backward_prologue") else "backward"
     scaling = shape.expect(DeepSpeedEngine, name, uses=["_scale_loss_by_gas", "scale_wrt_gas"])
     if "do_gradient_reduction" not in shape.words(scaling):
