@@ -86,7 +86,7 @@ def positive(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", help="may be repeated; the default is all")
-    parser.add_argument("--seconds", type=positive, default=16, help="how long to spend on each job")
+    parser.add_argument("--seconds", type=positive, default=14, help="how long to spend on each job")
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--layers", type=positive, default=2)
     parser.add_argument("--width", type=positive, default=256, help="a multiple of 4")
