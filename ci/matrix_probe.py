@@ -38,7 +38,7 @@ def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], st
         return "in range, but no fixture claims to fail here"
     if not (patched := run_patched(framework, fixture)).right:
         return f"{fixture.name} fails with the patches: {patched}"
-    if run_fixture(framework, fixture, STOCK).right:
+    if not fixture.is_hidden_on(status.version) and run_fixture(framework, fixture, STOCK).right:
         return f"the range is too wide: stock passes {fixture.name}"
     if run_fixture(framework, fixture, Plugin(disable=(patch.id,))).right:
         return f"the range is too wide: {fixture.name} passes without the patch"

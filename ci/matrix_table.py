@@ -15,7 +15,8 @@ INTRODUCTION = """\
 Every release below was installed and run on CPU ranks with gloo. Where a patch is declared, stock fails its fixture,
 so does a run with only that patch off, and the patched run matches single-process PyTorch. Elsewhere the fixture
 passes with the patch off. "Not run" means that the release, or its CPU support, lacks what the fixture needs.
-A range stands for all the releases in it that were run.
+A range stands for all the releases in it that were run. Where another fault hides a patch's own on stock, its page
+says so, and only the other two runs are made.
 """
 FINDINGS = ("mended", "absent", "not run")
 

@@ -35,7 +35,7 @@ def assert_proves(framework, fixture, device="cpu"):
     row = state_of(fixture.proves) if fixture.proves else None
     assert row is None or row.state in (State.APPLIED, State.NOT_NEEDED, State.PENDING), row
     if row and row.state is not State.NOT_NEEDED and may_hold(fixture.fails_on, row.version):
-        assert not stock.right, "stock passes, so the fixture does not show the fault"
+        assert not stock.right or fixture.is_hidden_on(row.version), "stock passes: the fixture does not show the fault"
         without = run_fixture(framework, fixture, Plugin(disable=(fixture.proves,)), device)
         assert not without.right, f"it passes without {fixture.proves}"
     elif stock.result == "ok":

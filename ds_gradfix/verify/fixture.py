@@ -25,12 +25,16 @@ class Fixture(NamedTuple):
     ranks: int = 2
     tolerance: float = 1e-4
     fails_on: str = ""  # narrows the patch's range, if this fixture shows the fault on part of it only
+    hidden_on: str = ""  # where stock passes, because a fault that another patch mends keeps it from the faulty code
     runs_on: str = ""  # the releases that have the features it uses
     runs_on_cpu: str = ""  # the releases whose CPU support is enough for it
     needs_modules: tuple[str, ...] = ()
     needs_programs: tuple[str, ...] = ()
     cpu_only: bool = False
     refusal: str = ""  # if there is no right answer: text that the patched run's error must hold
+
+    def is_hidden_on(self, version: str | None) -> bool:
+        return bool(self.hidden_on) and may_hold(self.hidden_on, version)
 
     def obstacle(self, framework: Framework, device: str = "cpu", gpus: int = 0) -> str:
         """Why it cannot run here, or nothing."""
