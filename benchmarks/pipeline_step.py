@@ -1,14 +1,19 @@
 """Time a pipeline step on two CPU ranks: patched DeepSpeed beside stock and torch.distributed.pipelining.
 
-The contenders take turns, and each figure is the fastest step seen, which a noisy machine disturbs least.
+The contenders take turns on the same two ranks, so that a change in the machine's speed hits them alike. A ratio is the
+median over the rounds, with the middle half of the rounds in brackets.
 """
 
 from __future__ import annotations
 
 import argparse
+import cProfile
 import ctypes
 import functools
 import importlib
+import operator
+import pstats
+import statistics
 import time
 from typing import Any, Callable
 
@@ -17,11 +22,20 @@ import torch.distributed as dist
 from pipeline_workloads import MICRO_BATCH, WORKLOADS, Workload
 from torch import nn
 
+import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
 Step = Callable[[], Any]
-STEPS = 8
+STEPS, FEWEST_ROUNDS, PROFILED_STEPS = 3, 4, 100
+PARTS = {
+    "/ds_gradfix/": "ds_gradfix's Python",
+    "/deepspeed/": "The framework's Python",
+    "/pipelining/": "The framework's Python",
+    "c10d.wait": "Waiting for the other stage",
+    "c10d": "gloo's calls",
+    "": "The model, autograd and the optimizer",
+}
 
 
 def deepspeed_step(workload: Workload, workaround: bool) -> Step:
@@ -61,15 +75,44 @@ def torch_step(workload: Workload) -> Step:
     return step
 
 
-def fastest(step: Step) -> float:
-    times = []
-    for _ in range(STEPS):
-        dist.barrier()
-        start = time.perf_counter()
-        step()
-        dist.barrier()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def make_step(contender: str, workload: Workload) -> Step:
+    return torch_step(workload) if contender == "torch" else deepspeed_step(workload, workaround=contender == "stock")
+
+
+def seconds(step: Step) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    step()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def take_turns(entries: list[tuple[str, Workload]], duration: float, device: torch.device) -> list[list[float]]:
+    """For each round, each entry's fastest step."""
+
+    def switch_to(contender: str) -> None:
+        ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
+
+    steps = []
+    for contender, workload in entries:
+        switch_to(contender)
+        steps.append(make_step(contender, workload))
+    rounds, start, go_on = [], time.monotonic(), torch.tensor(True)
+    while go_on:
+        rounds.append([])
+        for (contender, _), step in zip(entries, steps):
+            switch_to(contender)
+            rounds[-1].append(min(seconds(step) for _ in range(STEPS)))
+        go_on = torch.tensor(time.monotonic() - start < duration or len(rounds) < FEWEST_ROUNDS)
+        dist.broadcast(go_on, 0)
+    return rounds
+
+
+def ratios(entries: list[tuple[str, Workload]], duration: float) -> tuple[float, list[list[float]]]:
+    """The first entry's median time, and the quartiles of its ratio to each of the others."""
+    rounds = on_ranks(DEEPSPEED, functools.partial(take_turns, entries, duration), 2, limit=duration + 120)[0]
+    first, *others = zip(*rounds)
+    return statistics.median(first), [statistics.quantiles(map(operator.truediv, first, other)) for other in others]
 
 
 def traffic(step: Step) -> tuple[int, int]:
@@ -104,22 +147,16 @@ def peak_memory(step: Step) -> int:
 
 
 def measure(meter: Callable[[Step], Any], contender: str, workload: Workload) -> list[Any]:
-    def work(device: torch.device) -> Any:
-        return meter(torch_step(workload) if contender == "torch" else deepspeed_step(workload, contender == "stock"))
-
-    return on_ranks(DEEPSPEED, work, 2, PATCHED if contender == "patched" else STOCK)
+    plugin = PATCHED if contender == "patched" else STOCK
+    return on_ranks(DEEPSPEED, lambda device: meter(make_step(contender, workload)), 2, plugin)
 
 
-def best_times(workload: Workload, contenders: list[str], rounds: int) -> list[float]:
-    times = [[max(measure(fastest, contender, workload)) for contender in contenders] for _ in range(rounds)]
-    return [min(column) for column in zip(*times)]
-
-
-def report_times(names: list[str], rounds: int) -> None:
+def report_times(names: list[str], duration: float) -> None:
     print("| Workload | Patched step | Of stock | Of torch pipelining |\n|---|---|---|---|")
     for name in names:
-        patched, stock, rival = best_times(WORKLOADS[name], ["patched", "stock", "torch"], rounds)
-        print(f"| `{name}` | {1e3 * patched:.1f} ms | {patched / stock:.2f} | {patched / rival:.2f} |", flush=True)
+        time_taken, quartiles = ratios([(who, WORKLOADS[name]) for who in ("patched", "stock", "torch")], duration)
+        cells = " | ".join(f"{median:.2f} ({low:.2f} to {high:.2f})" for low, median, high in quartiles)
+        print(f"| `{name}` | {1e3 * time_taken:.0f} ms | {cells} |", flush=True)
 
 
 def report_costs(names: list[str]) -> None:
@@ -135,17 +172,31 @@ def report_costs(names: list[str]) -> None:
         print(f"| `{name}` | " + " | ".join(f"{ours} / {theirs}" for ours, theirs in zip(*columns)) + " |", flush=True)
 
 
-def report_growth(rounds: int) -> None:
+def profile(step: Step) -> dict[str, float]:
+    """Seconds a step, by whose code spends them. The profiler inflates the Python parts."""
+    step()
+    profiler, parts = cProfile.Profile(), dict.fromkeys(PARTS.values(), 0.0)
+    for _ in range(PROFILED_STEPS):
+        profiler.runcall(step)
+    for (path, _, function), (_, _, own_time, _, _) in pstats.Stats(profiler).stats.items():
+        parts[next(part for sign, part in PARTS.items() if sign in path + function)] += own_time / PROFILED_STEPS
+    return parts
+
+
+def report_profile(name: str) -> None:
+    print(f"\n| Share of a `{name}` step on the last stage | Patched | Torch pipelining |\n|---|---|---|")
+    columns = [measure(profile, contender, WORKLOADS[name])[1] for contender in ("patched", "torch")]
+    for part in columns[0]:
+        print(f"| {part} | " + " | ".join(f"{column[part] / sum(column.values()):.0%}" for column in columns) + " |")
+
+
+def report_growth(duration: float) -> None:
     print("\n| Ten times the | Patched step time | Bytes sent |\n|---|---|---|")
     base = WORKLOADS["tiny"]._replace(extra_tensors=10)
-    workloads = {field: base._replace(**{field: 10 * getattr(base, field)}) for field in GROWN}
-    base_time, base_bytes = best_times(base, ["patched"], rounds)[0], sent_bytes(base)
-    for field, workload in workloads.items():
-        ratios = best_times(workload, ["patched"], rounds)[0] / base_time, sent_bytes(workload) / base_bytes
-        print(f"| {GROWN[field]} | {ratios[0]:.1f} times | {ratios[1]:.1f} times |", flush=True)
-
-
-GROWN = {"micro_batches": "micro-batches", "extra_tensors": "tensors", "length": "length"}
+    for field, label in {"micro_batches": "micro-batches", "extra_tensors": "tensors", "length": "length"}.items():
+        grown = base._replace(**{field: 10 * getattr(base, field)})
+        _, [(_, median, _)] = ratios([("patched", grown), ("patched", base)], duration / 5)
+        print(f"| {label} | {median:.1f} times | {sent_bytes(grown) / sent_bytes(base):.1f} times |", flush=True)
 
 
 def sent_bytes(workload: Workload) -> int:
@@ -155,11 +206,12 @@ def sent_bytes(workload: Workload) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=30, help="to spend on timing each workload")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     importlib.import_module("torch.distributed.pipelining")
-    report_times(options.workloads, options.rounds)
+    report_times(options.workloads, options.seconds)
     report_costs(options.workloads)
-    report_growth(options.rounds)
+    report_growth(options.seconds)
+    report_profile("tiny")

@@ -14,6 +14,7 @@ from ...boundary.frames import PROTOCOL
 from ...errors import PatchError
 from ...registry import Conflict, Edits, shape
 from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect
+from ._pipeline_shortcuts import install_shortcuts, replayed
 from ._pipeline_start import agree_at_start
 
 Original = Callable[..., Any]
@@ -72,6 +73,7 @@ class Instructions:
         self._ensure_ready = agree_at_start(edits, patch_id, PROTOCOL, then=connect)
 
     def install(self) -> None:
+        install_shortcuts(self._edits)
         wrap = self._edits.wrap
         wrap(PipelineEngine, "_exec_schedule", self._run_schedule)
         wrap(PipelineEngine, "_exec_forward_pass", self._forward)
@@ -95,7 +97,7 @@ class Instructions:
             raise PatchError(f"pipeline-boundary is in conflict: {conflict}. Remove that, or disable the patch.")
         phases = 2 if self._dual_pipe and isinstance(engine, self._dual_pipe) else 1
         with self._crossing(engine).schedule(engine, getattr(pipe_schedule, "micro_batches", 0), phases):
-            return original(engine, pipe_schedule)
+            return original(engine, replayed(engine, pipe_schedule))
 
     def _transfer(self, ours: Callable[..., None], timer: str, _: Original, engine: Any, buffer_id: int) -> None:
         crossing, timed = self._crossing(engine), engine.wall_clock_breakdown()
