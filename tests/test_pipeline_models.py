@@ -97,10 +97,12 @@ def test_a_stage_may_change_its_input_in_place():
     "pipeline",
     [
         Pipeline(m.plain, stages=4),
-        Pipeline(m.plain, replicas=2, config=m.ZERO1, clip=0.05),
+        Pipeline(m.plain, replicas=2, config=m.ZERO1),
+        # Clipping would hide stock's wrong scale, so these two do not accumulate.
+        Pipeline(m.plain, replicas=2, config=m.ZERO1, clip=0.05, accumulation=1),
         Pipeline(m.plain, config=m.REENTRANT),
         Pipeline(m.plain, config=m.NON_REENTRANT),
-        Pipeline(m.plain, stages=1, clip=0.05),
+        Pipeline(m.plain, stages=1, clip=0.05, accumulation=1),
         Pipeline(m.plain, accumulation=1),
         Pipeline(pair(lambda h: (h, h > 0), torch.mul)),
     ],
