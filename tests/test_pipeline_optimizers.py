@@ -48,5 +48,5 @@ def test_clipped_training_matches(model, optimizer):
     require(DEEPSPEED)
     config, tolerance = OPTIMIZERS[optimizer]
     pipeline = replace(MODELS[model], config=config, clip=0.1, rate=2.0)
-    needs = ">=0.16.8" if optimizer == "fp16" else ""
+    needs = ">=0.16.8" if optimizer == "fp16" and pipeline.replicas > 1 else ""  # to reduce fp16 on the CPU
     assert_right(DEEPSPEED, pipeline.fixture(model, tolerance=tolerance, runs_on_cpu=needs))

@@ -45,13 +45,12 @@ def replayed(engine: Any, pipe_schedule: Any) -> Any:
     return pipe_schedule if replay is None else replay
 
 
-def _unless_alone(
-    original: Callable[..., None], engine: Any, small_bucket: Any, dp_group: Any, dp_world_size: Any = None
-) -> None:
+def _unless_alone(original: Callable[..., None], engine: Any, grads: Any, *args: Any, **kwargs: Any) -> None:
     """With one replica, DeepSpeed copies every gradient out and back around an all-reduce that does nothing."""
-    divisors = {dp_world_size, torch.distributed.get_world_size(dp_group), engine.gradient_predivide_factor()}
-    if divisors != {1} or {gradient.dtype for gradient in small_bucket} != {engine.communication_data_type}:
-        original(engine, small_bucket, dp_group, dp_world_size)
+    is_alone = engine.mpu.get_data_parallel_world_size() == 1 and engine.gradient_predivide_factor() == 1
+    dtype = engine.communication_data_type  # a narrower one rounds them
+    if not (is_alone and all(isinstance(grad, torch.Tensor) and grad.dtype == dtype for grad in grads)):
+        original(engine, grads, *args, **kwargs)
 
 
 def _set_attribute(engine: Any, name: str, value: Any) -> None:
@@ -64,7 +63,7 @@ def _set_attribute(engine: Any, name: str, value: Any) -> None:
 
 
 def install_shortcuts(edits: Edits) -> None:
-    if shape.parameters(PipelineEngine.allreduce_and_copy) == ["self", "small_bucket", "dp_group", "dp_world_size"]:
-        edits.wrap(PipelineEngine, "allreduce_and_copy", _unless_alone)
+    if shape.parameters(getattr(PipelineEngine, "_reduce_non_expert_gradients", None))[:2] == ["self", "grads"]:
+        edits.wrap(PipelineEngine, "_reduce_non_expert_gradients", _unless_alone)
     if PipelineEngine.__setattr__ is torch.nn.Module.__setattr__:
         edits.set(PipelineEngine, "__setattr__", _set_attribute)
