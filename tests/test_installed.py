@@ -124,6 +124,12 @@ def test_run_keeps_the_exit_code_and_the_users_sitecustomize(installed, tmp_path
     assert run(*command, cwd=installed.folder, check=False, PYTHONPATH=str(tmp_path)).returncode == 5
 
 
+def test_a_bad_variable_is_bad_input_to_the_command(installed):
+    command = installed.folder / "bin" / "ds-gradfix", "doctor"
+    done = run(*command, cwd=installed.folder, check=False, DS_GRADFIX_DISABLE="nope")
+    assert (done.returncode, done.stderr.startswith("ds-gradfix: unknown patch id 'nope'")) == (2, True)
+
+
 @pytest.mark.parametrize("value", ["", "1", "nonsense"])
 def test_the_start_of_python_loads_only_the_boot_module(installed, value):
     listing = "import sys; print(*sys.modules)"

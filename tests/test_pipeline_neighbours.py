@@ -180,6 +180,25 @@ def test_a_stage_that_runs_ahead_learns_of_a_failure():
     assert "stage 1 (rank 1) failed with ArithmeticError: on purpose" in errors[0]
 
 
+def test_a_single_stage_can_go_on_after_an_error():
+    def stumble(step, engine):
+        with pytest.raises(TypeError):
+            engine.train_batch(iter([None]))
+        engine.timers.timers.clear()  # DeepSpeed leaves the step's timer running
+
+    assert_right(DEEPSPEED, Pipeline(m.plain, stages=1, with_engine=stumble).fixture("stumble"))
+
+
+def test_a_module_with_its_own_reentrant_forward_is_refused():
+    def bypass():
+        import deepspeed
+
+        deepspeed.PipelineModule.forward = lambda self, x: self.activation_checkpoint_func(self.forward_funcs[0], x)
+
+    fixture = after(bypass, Pipeline(lambda: [m.Table(), Layer()], m.tokens, config=m.REENTRANT))
+    assert run_fixture(DEEPSPEED, fixture._replace(refusal="leave its layers untrained")).result == "refused"
+
+
 def test_a_neighbour_that_dies_is_named():
     def die(hidden):
         """As its peers see it. The process stays, or the launcher would report its death first."""

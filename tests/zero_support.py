@@ -11,7 +11,7 @@ from support import assert_right, require
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import RATE, Net, train
-from ds_gradfix.verify.fixtures.deepspeed.zero import NUMACTL, job
+from ds_gradfix.verify.fixtures.deepspeed.zero import job
 from ds_gradfix.verify.ranks import RanksCrashed
 from ds_gradfix.verify.trial import STOCK, on_ranks, run_fixture
 
@@ -36,7 +36,7 @@ def two_groups(parameters):
 def fixture_for(config, ranks, **options):
     require(DEEPSPEED)
     # Up to 0.15.2, ZeRO-3 raises an error when a module that it has prefetched does not run.
-    needs = {"needs_programs": NUMACTL, "runs_on": ">=0.15.3"} if config["zero_optimization"]["stage"] == 3 else {}
+    needs = {"runs_on": ">=0.15.3"} if config["zero_optimization"]["stage"] == 3 else {}
     return job("variation", "", config, ranks, **{"model": FOUR_BRANCHES, **needs, **options})
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import pkgutil
-import shutil
 from types import ModuleType
 from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 
@@ -29,7 +28,6 @@ class Fixture(NamedTuple):
     runs_on: str = ""  # the releases that have the features it uses
     runs_on_cpu: str = ""  # the releases whose CPU support is enough for it
     needs_modules: tuple[str, ...] = ()
-    needs_programs: tuple[str, ...] = ()
     cpu_only: bool = False
     refusal: str = ""  # if there is no right answer: text that the patched run's error must hold
 
@@ -48,7 +46,6 @@ class Fixture(NamedTuple):
         if device == "cuda" and self.ranks > gpus:
             return f"needs {self.ranks} GPUs, found {gpus}"
         missing = [name for name in self.needs_modules if not is_installed(name)]
-        missing += [name for name in self.needs_programs if not shutil.which(name)]
         return f"needs {', '.join(missing)}" if missing else ""
 
 

@@ -145,6 +145,7 @@ def _end_with_parent(limit: float) -> None:
 
 def _join_process_group(rank: int, world: int, device: str, folder: str) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    # Without LOCAL_SIZE, old releases of DeepSpeed call numactl to count CPU devices.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
     # Frameworks insist on an address, but nothing listens there: the ranks meet in a file.
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")

@@ -80,7 +80,8 @@ class Crossing:
 
     def _give_up(self, error: BaseException) -> None:
         # Scripts catch the end of their data and start another epoch, which works if nothing was sent yet.
-        if self.stage.has_moved_data or not isinstance(error, StopIteration):
+        harmless = isinstance(error, StopIteration) and not self.stage.has_moved_data
+        if not harmless and max(self._neighbours) >= 0:
             own = f"{self.stage.name} failed with {type(error).__name__}: {error}"
             self._failure = str(error) if isinstance(error, PeerError) else own
             self._transport.abort(self._failure)

@@ -16,6 +16,7 @@ from ...registry import Conflict, Edits, shape
 from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect
 from ._pipeline_shortcuts import install_shortcuts, replayed
 from ._pipeline_start import agree_at_start
+from .pipeline_checkpoint import ADAPTED
 
 Original = Callable[..., Any]
 # instruction: DeepSpeed's method, ours, and the timer that DeepSpeed reports for it
@@ -111,9 +112,10 @@ class Instructions:
 
     def _forward(self, original: Original, engine: Any, buffer_id: int) -> None:
         crossing = self._crossing(engine)
-        if engine.module.activation_checkpoint_interval > 0 and "pipeline-checkpoint" not in self._edits.applied():
-            _refuse_untrained_checkpoint(engine, buffer_id)
         crossing.forward(engine, buffer_id, functools.partial(original, engine, buffer_id))
+        module = engine.module
+        if module.activation_checkpoint_interval > 0 and not vars(module).pop(ADAPTED, False):
+            _refuse_untrained_checkpoint(engine, buffer_id)
         if _turns_around(engine):
             outputs = engine.pipe_buffers["outputs"]
             crossing.hand_over(engine, buffer_id, engine._phase1_buffer(buffer_id), outputs[buffer_id])
@@ -146,12 +148,18 @@ class Instructions:
 
 def _refuse_untrained_checkpoint(engine: Any, buffer_id: int) -> None:
     """Stock crashes here. With the boundary alone, it would run and leave the checkpointed layers untrained."""
+
+    def needs_gradient(buffer: str) -> bool:
+        leaves = torch.utils._pytree.tree_flatten(engine.pipe_buffers[buffer][buffer_id])[0]
+        return any(getattr(leaf, "requires_grad", False) for leaf in leaves)
+
     module = engine.module
     if not torch.is_grad_enabled() or getattr(module.activation_checkpoint_func, "__name__", "").startswith("non_"):
         return
-    inputs = torch.utils._pytree.tree_flatten(engine.pipe_buffers["inputs"][buffer_id])[0]
-    if any(p.requires_grad for p in module.parameters()) and not any(getattr(x, "requires_grad", 0) for x in inputs):
+    stock_runs = engine.is_first_stage() and needs_gradient("outputs")
+    if not stock_runs and not needs_gradient("inputs") and any(p.requires_grad for p in module.parameters()):
         raise PatchError(
             f"no input of stage {engine.stage_id} requires a gradient, so reentrant checkpointing would leave its "
-            "layers untrained. Turn the patch pipeline-checkpoint on, or set use_reentrant to false."
+            "layers untrained. Set use_reentrant to false, or let the patch pipeline-checkpoint act: it must be on, "
+            "and the model must call PipelineModule.forward."
         )

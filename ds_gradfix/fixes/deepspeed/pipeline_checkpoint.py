@@ -8,6 +8,7 @@ from typing import Any, Callable
 from ...registry import Edits, Patch, shape
 
 FUNCTION = "activation_checkpoint_func"
+ADAPTED = "_gradfix_checkpoints_adapted"  # tells pipeline-boundary that this forward pass came through here
 
 
 def install(edits: Edits) -> None:
@@ -20,6 +21,7 @@ def install(edits: Edits) -> None:
     def forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         if module.activation_checkpoint_interval <= 0:
             return original(module, *args, **kwargs)
+        vars(module)[ADAPTED] = True
         # Swapped for the call only: the user chooses this function, and DeepSpeed tells its own apart by identity.
         chosen = getattr(module, FUNCTION)
         setattr(module, FUNCTION, functools.partial(checkpoint_block, module, chosen))
