@@ -130,7 +130,7 @@ def traffic(step: Step) -> tuple[int, int]:
 
 
 def peak_memory(step: Step) -> int:
-    """How far this rank's resident memory rises above where it stood before the first step."""
+    """How far this rank's resident memory, without library code, rises above where it stood before the first step."""
 
     def kilobytes(field: str) -> int:
         with open("/proc/self/status") as status:
@@ -140,10 +140,10 @@ def peak_memory(step: Step) -> int:
     ctypes.CDLL(None).mallopt(-3, 1 << 14)
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
-    before = kilobytes("VmRSS")
+    before = kilobytes("RssAnon")
     for _ in range(3):
         step()
-    return (kilobytes("VmHWM") - before) * 1024
+    return (kilobytes("VmHWM") - kilobytes("RssFile") - kilobytes("RssShmem") - before) * 1024
 
 
 def measure(meter: Callable[[Step], Any], contender: str, workload: Workload) -> list[Any]:
