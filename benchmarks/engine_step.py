@@ -1,12 +1,13 @@
 """The time of a patched step of DeepSpeed's data-parallel engine, as a ratio to stock's in the same run.
 
-Stock and patched runs alternate, each on new gloo ranks. The ratio is the median over the pairs of runs, and the
-spread is the middle half of the pairs: on a busy machine it shows how little the ratio means.
+A patched engine and two stock ones take turns on the same gloo ranks, so that a change in the machine's speed hits them
+alike. A ratio is the median over all rounds. The second stock engine is a control: its ratio shows the noise.
 """
 
 import argparse
 import functools
-import hashlib
+import itertools
+import operator
 import os
 import statistics
 import time
@@ -15,12 +16,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch
 
+import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import start_engine, weights_of, zero
-from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks, preload
+from ds_gradfix.verify.trial import on_ranks, preload
 
-TARGET, WARM_UP_STEPS, TIMED_STEPS, ACCUMULATION, FEWEST_PAIRS = 1.02, 2, 6, 2, 2
+STEPS, ACCUMULATION = 2, 2
+CONTENDERS = ("stock", "patched", "control")
 SIZES = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
 JOBS = {
     "zero0": {},
@@ -41,40 +44,52 @@ class Encoder(torch.nn.Module):
         return (self.layers(x) - x.flip(1)).square().mean()
 
 
-def timed_run(config, options, device):
-    """This rank's median step time, and a digest of the weights at the end."""
-    torch.manual_seed(0)
-    model = Encoder(options.layers, options.width)
-    engine = start_engine(model, {**config, "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW)
+def switch_to(contender):
+    ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
+
+
+def step_seconds(engine, batches):
+    torch.distributed.barrier()
+    started = time.perf_counter()
+    for batch in batches:
+        engine.backward(engine(batch))
+        engine.step()
+    return time.perf_counter() - started
+
+
+def take_turns(config, options, order, device):
+    """Each contender's step time in each round, and whether all end with the same weights."""
+    engines, seconds = {}, {contender: [] for contender in order}
+    for contender in order:
+        switch_to(contender)
+        torch.manual_seed(0)
+        model = Encoder(options.layers, options.width)
+        engines[contender] = start_engine(
+            model, {**config, "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW
+        )
     torch.manual_seed(1 + torch.distributed.get_rank())
-    batches, seconds = torch.randn(ACCUMULATION, 1, options.tokens, options.width), []
-    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
-        started = time.perf_counter()
-        for batch in batches:
-            engine.backward(engine(batch))
-            engine.step()
-        seconds.append(time.perf_counter() - started)
-    digest = hashlib.sha256(b"".join(weight.numpy().tobytes() for weight in weights_of(engine))).hexdigest()
-    return statistics.median(seconds[WARM_UP_STEPS:]), digest
+    batches = torch.randn(ACCUMULATION, 1, options.tokens, options.width)
+    for _ in range(options.rounds):
+        for contender, engine in engines.items():
+            switch_to(contender)
+            seconds[contender].append(min(step_seconds(engine, batches) for _ in range(STEPS)))
+    weights = set()
+    for contender, engine in engines.items():
+        switch_to(contender)
+        weights.add(b"".join(weight.numpy().tobytes() for weight in weights_of(engine)))
+    return seconds, len(weights) == 1
 
 
 def report(name, options):
-    work = functools.partial(timed_run, JOBS[name], options)
-    seconds, digests = {STOCK: [], PATCHED: []}, set()
-    deadline = time.monotonic() + options.seconds
-    while len(seconds[STOCK]) < FEWEST_PAIRS or time.monotonic() < deadline:
-        for plugin in (STOCK, PATCHED) if len(seconds[STOCK]) % 2 else (PATCHED, STOCK):
-            step, digest = on_ranks(DEEPSPEED, work, options.ranks, plugin)[0]
-            seconds[plugin].append(step)
-            digests.add(digest)
-    ratios = [patched / stock for stock, patched in zip(seconds[STOCK], seconds[PATCHED])]
-    low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    stock, patched = (1000 * statistics.median(seconds[plugin]) for plugin in (STOCK, PATCHED))
-    weights = "bit-identical" if len(digests) == 1 else "differ: a patch corrects this job"
-    print(
-        f"{name:<14}{stock:>9.1f}{patched:>11.1f}{ratio:>7.3f}  {low:.3f} to {high:.3f}{len(ratios):>6}  {weights}",
-        flush=True,
-    )
+    # New ranks for each order, since an engine's place in memory and in the round both bias its time.
+    runs = [
+        on_ranks(DEEPSPEED, functools.partial(take_turns, JOBS[name], options, order), options.ranks, limit=600)[0]
+        for order in itertools.permutations(CONTENDERS)
+    ]
+    stock, *others = ([step for seconds, _ in runs for step in seconds[contender]] for contender in CONTENDERS)
+    ratios = " | ".join(f"{statistics.median(map(operator.truediv, other, stock)):.3f}" for other in others)
+    weights = "bit-identical" if all(same for _, same in runs) else "differ: a patch corrects this job"
+    print(f"| `{name}` | {1000 * statistics.median(stock):.0f} ms | {ratios} | {weights} |", flush=True)
 
 
 def positive(text):
@@ -86,7 +101,7 @@ def positive(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", help="may be repeated; the default is all")
-    parser.add_argument("--seconds", type=positive, default=14, help="how long to spend on each job")
+    parser.add_argument("--rounds", type=positive, default=20, help="for each of the six orders of the engines")
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--layers", type=positive, default=2)
     parser.add_argument("--width", type=positive, default=256, help="a multiple of 4")
@@ -96,10 +111,9 @@ def main():
         parser.error("--width must be a multiple of 4, the number of attention heads")
     preload(DEEPSPEED)
     print(f"deepspeed {installed_version(DEEPSPEED)}, torch {torch.__version__}, {options.ranks} gloo ranks")
-    print(f"{'job':<14}{'stock ms':>9}{'patched ms':>11}{'ratio':>7}  {'spread':<14}{'pairs':>6}  weights")
+    print("| Job | Stock step | Patched, of stock | Control, of stock | Weights |\n|---|---|---|---|---|")
     for name in options.job or JOBS:
         report(name, options)
-    print(f"The target is a ratio of at most {TARGET}.")
 
 
 if __name__ == "__main__":
