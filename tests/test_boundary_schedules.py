@@ -1,6 +1,7 @@
 """DeepSpeed's own schedules over the strict transport: no deadlock, and every gradient reaches its stage."""
 
 import collections
+import weakref
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ def on_device(tensor):
 
 class Worker:
     """Runs a schedule's instructions. Each stage adds its weight; what else it passes on keeps changing."""
+
+    lengths = (1, 2, 3)
 
     def __init__(self, transport, schedule, frozen=0):
         self.schedule, self.rank = schedule, schedule.stage_id
@@ -60,8 +63,8 @@ class Worker:
     def ForwardPass(self, buffer_id, phase=0):
         number = self.forwards[phase]
         self.forwards[phase] += 1
-        first = (self.rank, phase) == (0, 0)
-        hidden = (torch.zeros(1 + number % 3) if first else self.inputs.pop(buffer_id).clone()[0]) + self.weight
+        first, length = (self.rank, phase) == (0, 0), self.lengths[number % 3]
+        hidden = (torch.zeros(length) if first else self.inputs.pop(buffer_id).clone()[0]) + self.weight
         outputs = self.outputs[buffer_id] = hidden, hidden * 2 if number % 2 else None, torch.tensor(number)
         if self.turns(phase):
             later = buffer_id + self.schedule.micro_batches
@@ -92,13 +95,13 @@ class Worker:
         self.stage.receive_gradients(buffer_id, self.rank + 1 - 2 * phase, lambda x: self.seeds.update({buffer_id: x}))
 
 
-def simulate(kind, stages, micro_batches, frozen=0, training=True, **options):
+def simulate(kind, stages, micro_batches, frozen=0, training=True, on_host=on_device, **options):
     def work(rank, transport):
         with torch.set_grad_enabled(training):
             return Worker(transport, kind(micro_batches, stages, rank, **options), frozen).run()
 
     network = Network(stages)
-    workers = network.run(work, on_device)
+    workers = network.run(work, on_host)
     phases = 1 + workers[0].dual
     assert [loss for worker in workers for loss in worker.losses] == [phases * stages] * micro_batches
     if training:
@@ -111,6 +114,38 @@ def simulate(kind, stages, micro_batches, frozen=0, training=True, **options):
 def test_training_never_deadlocks(schedules, stages):
     for micro_batches in range(1, 33):
         simulate(schedules.TrainSchedule, stages, micro_batches, frozen=micro_batches % 3 * (stages // 3))
+
+
+@pytest.mark.parametrize("lengths", [(256, 256, 256), (1, 256, 512)], ids=["steady", "outgrowing its frame"])
+@pytest.mark.parametrize("stages", [2, 3, 4, 7, 16])
+def test_the_cpu_order_with_large_frames_never_deadlocks(schedules, monkeypatch, stages, lengths):
+    from ds_gradfix.fixes.deepspeed._pipeline_shortcuts import _Replay
+
+    def sends_first(*args):
+        return _Replay(schedules.TrainSchedule(*args), sends_first=True)
+
+    monkeypatch.setattr(Worker, "lengths", lengths)
+    for micro_batches in (1, 2, 3, 16, 32):
+        simulate(sends_first, stages, micro_batches, frozen=micro_batches % 3 * (stages // 3), on_host=torch.is_tensor)
+
+
+def test_a_sent_frame_is_freed_once_its_gradient_is_back():
+    def work(rank, transport):
+        stage, frames, send = Stage(transport, f"stage {rank}"), [], transport.send_frame
+        transport.send_frame = lambda peer, frame: frames.append(weakref.ref(frame)) or send(peer, frame)
+        if rank == 0:
+            stage.send_activations(0, 1, torch.ones(256, requires_grad=True))
+            stage.commit()
+            stage.receive_gradients(0, 1, lambda seeds: None)
+            stage.commit()
+            return [frame() for frame in frames]
+        stage.receive_activations(0, 0, lambda arrival: arrival.clone().sum().backward())
+        stage.commit()
+        stage.send_gradients(0, 0)
+        stage.commit()
+        stage.finish()
+
+    assert Network(2).run(work, torch.is_tensor)[0] == [None, None]
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4, 7, 16])

@@ -151,6 +151,9 @@ class Stage:
                     raise BoundaryError(f"rank {peer} sent a slice of a tensor, but {self.name} is not partitioned")
                 tensors[0] = slices.join(tensors[0], packing.description.whole_shape)
             deliver(packing, tensors)
+        # Free the sent frames before the next pass. Waiting right after the send could deadlock; waiting here cannot.
+        for peer, _, _ in receives:
+            self._link(peer).outbox.settle()
 
     def finish(self) -> None:
         """At the end of a schedule: let the last frames leave."""
