@@ -27,7 +27,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
 Step = Callable[[], Any]
-STEPS, FEWEST_ROUNDS, PROFILED_STEPS = 3, 4, 100
+STEPS, FEWEST_ROUNDS, PROFILED_STEPS, MEMORY_RUNS = 3, 4, 100, 7
 PARTS = {
     "/ds_gradfix/": "ds_gradfix's Python",
     "/deepspeed/": "The framework's Python",
@@ -167,7 +167,8 @@ def report_costs(names: list[str]) -> None:
         columns = []
         for contender in ("patched", "stock"):
             (forward, onward), (backward, back) = measure(traffic, contender, WORKLOADS[name])
-            peaks = [f"{peak / 2**20:.1f}" for peak in measure(peak_memory, contender, WORKLOADS[name])]
+            runs = [measure(peak_memory, contender, WORKLOADS[name]) for _ in range(MEMORY_RUNS)]
+            peaks = [f"{statistics.median(stage) / 2**20:.1f}" for stage in zip(*runs)]
             columns.append([forward + backward, onward >> 10, back >> 10, *peaks])
         print(f"| `{name}` | " + " | ".join(f"{ours} / {theirs}" for ours, theirs in zip(*columns)) + " |", flush=True)
 
