@@ -2,16 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+import functools
+from typing import Any, Callable
 
 from ...registry import Edits, NotNeeded, Patch
 
+_GATHERS = ("all_gather", "all_gather_into_tensor")
 
-def _one_at_a_time(original: Callable[..., Any], init: Any, params: Sequence[Any], *args: Any, **kwargs: Any) -> None:
-    # DeepSpeed waits only for the last of the list. The collectives and their order stay the same.
-    on_cpu = str(init.local_device).startswith("cpu")
-    for part in [[param] for param in params] if on_cpu else [params]:
-        original(init, part, *args, **kwargs)
+
+class _JointWait:
+    """Stands for `deepspeed.comm`, and for the handle of each gather that it starts: a wait covers all of them."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        self._handles: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._comm, name)
+        return functools.partial(self._start, found) if name in _GATHERS else found
+
+    def _start(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> _JointWait:
+        self._handles.append(gather(*args, **kwargs))
+        return self
+
+    def wait(self) -> None:
+        while self._handles:
+            self._handles.pop().wait()
+
+
+def _waiting_for_all(module: Any, original: Callable[..., Any], init: Any, *args: Any, **kwargs: Any) -> Any:
+    if not str(init.local_device).startswith("cpu"):
+        return original(init, *args, **kwargs)
+    comm, module.dist = module.dist, _JointWait(module.dist)
+    try:
+        return original(init, *args, **kwargs)
+    finally:
+        module.dist = comm
 
 
 def _picks_a_last_item(gather: Any) -> bool:
@@ -28,14 +54,15 @@ def _picks_a_last_item(gather: Any) -> bool:
 
 
 def install(edits: Edits) -> None:
-    from deepspeed.runtime.zero.partition_parameters import Init
+    from deepspeed.runtime.zero import partition_parameters
 
     from ...registry.shape import expect
 
-    name = "_allgather_params_coalesced"
-    if not _picks_a_last_item(expect(Init, name, takes=["param_list"], uses=["launch_handles", "local_device"])):
+    init, name = partition_parameters.Init, "_allgather_params_coalesced"
+    if not _picks_a_last_item(expect(init, name, takes=["param_list"], uses=["launch_handles", "local_device"])):
         raise NotNeeded("every gather is already waited for")
-    edits.wrap(Init, name, _one_at_a_time)
+    expect(init, name, uses=["dist", *_GATHERS])
+    edits.wrap(init, name, functools.partial(_waiting_for_all, partition_parameters))
 
 
 PATCH = Patch(
