@@ -97,6 +97,8 @@ def test_a_stage_may_change_its_input_in_place():
     "pipeline",
     [
         Pipeline(m.plain, stages=4),
+        Pipeline(m.plain, lambda number: m.floats(number, length=1024), stages=4),
+        Pipeline(m.plain, lambda number: m.floats(number, length=1024), config=m.REENTRANT),
         Pipeline(m.plain, replicas=2, config=m.ZERO1),
         # Clipping would hide stock's wrong scale, so these two do not accumulate.
         Pipeline(m.plain, replicas=2, config=m.ZERO1, clip=0.05, accumulation=1),

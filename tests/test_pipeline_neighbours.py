@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,6 +68,47 @@ def use_own_forward_instruction():
 @pytest.mark.parametrize("slices", [1, 2])
 def test_a_subclass_with_its_own_forward_instruction(slices):
     assert_right(DEEPSPEED, after(use_own_forward_instruction, replace(ROTARY, slices=slices)))
+
+
+LARGE = Pipeline(lambda: [Layer(), Layer(), Layer()], functools.partial(m.floats, length=1024), stages=3)
+
+
+def test_a_sent_output_is_freed_before_its_backward_pass():
+    def freed_in_time(device):
+        verdicts = []
+
+        def watched(hidden):
+            output = hidden + 1
+            reference = weakref.ref(output.untyped_storage())
+            hidden.register_hook(lambda gradient: verdicts.append(reference() is None))
+            return output
+
+        pipeline = replace(LARGE, layers=lambda: [Layer(watched), Layer(watched), Layer()])
+        pipeline.train(*pipeline.start(), range(1))
+        return verdicts
+
+    assert on_ranks(DEEPSPEED, freed_in_time, 3)[:2] == [[True] * LARGE.accumulation] * 2
+    assert_right(DEEPSPEED, LARGE.fixture("large"))
+
+
+def use_a_backward_instruction_that_reads_the_outputs():
+    import deepspeed
+    from deepspeed.runtime.pipe import schedule
+
+    table = deepspeed.PipelineEngine._INSTRUCTION_MAP
+    stock_backward = table[schedule.BackwardPass]
+
+    def backward(engine, buffer_id):
+        if engine.is_first_stage():
+            (output,) = engine.pipe_buffers["outputs"][buffer_id]
+            assert output.is_contiguous() and output.std() > 0
+        stock_backward(engine, buffer_id)
+
+    table[schedule.BackwardPass] = backward
+
+
+def test_a_foreign_instruction_still_sees_the_values_that_were_sent():
+    assert_right(DEEPSPEED, after(use_a_backward_instruction_that_reads_the_outputs, LARGE))
 
 
 def use_a_schedule_that_receives_gradients_early():

@@ -12,7 +12,7 @@ from ..errors import BoundaryError
 from . import graph
 from .description import Description, TensorSpec, memory_order
 from .frames import Inbox, Outbox
-from .packing import Packing
+from .packing import SMALL_BYTES, Packing
 from .slices import Slices
 from .structure import TENSOR, Builder, builder, take_apart
 from .transport import Transfer, Transport
@@ -64,6 +64,10 @@ def _leads_with_a_float(skeleton: Any, tensors: Sequence[torch.Tensor]) -> bool:
     return leads and tensors[0].is_floating_point() and tensors[0].numel() > 0
 
 
+def _leads_with_a_large_float(skeleton: Any, tensors: Sequence[torch.Tensor]) -> bool:
+    return _leads_with_a_float(skeleton, tensors) and tensors[0].numel() * tensors[0].element_size() >= SMALL_BYTES
+
+
 class Stage:
     """Sends and receives are queued, and happen at `commit`. `key` tells the micro-batches in flight apart."""
 
@@ -80,12 +84,17 @@ class Stage:
     def expect_activations(self, peer: int, count: int) -> None:
         self._link(peer).inbox.expect(count)
 
-    def send_activations(self, key: Hashable, peer: int, value: Any, slices: Slices | None = None) -> None:
+    def send_activations(
+        self, key: Hashable, peer: int, value: Any, slices: Slices | None = None, keep_data: bool = True
+    ) -> None:
+        """Without `keep_data`, or if it goes as a slice, the first tensor may come back in `Seeds` without values."""
         skeleton, tensors = take_apart(value, self.name)
-        needs = self._await_gradients(key, tensors)
+        needs, twins = self._await_gradients(key, tensors), _twins(tensors)
         if any(needs):
             self._link(peer).inbox.expect(1)
-        if self._queue_send(peer, skeleton, tensors, needs, _twins(tensors), slices) and needs[0]:
+        is_sliced = self._queue_send(peer, skeleton, tensors, needs, twins, slices)
+        # Twins are left alone, since a further node would change the order in which their gradients are added.
+        if (is_sliced or (not keep_data and not twins and _leads_with_a_large_float(skeleton, tensors))) and needs[0]:
             self._awaiting_gradients[key][0] = graph.without_data(tensors[0])
 
     def receive_activations(

@@ -50,12 +50,13 @@ class Crossing:
         self._arrivals: dict[int, tuple[Any, Arrival]] = {}
         self._activation_slices: Slices | None = None
         self._gradient_slices: Slices | None = None
+        self._keeps_outputs = True
         self._failure = ""
         stages = (engine.stage_id - 1, engine.stage_id + 1)
         self._neighbours = [engine.grid.stage_to_global(s) if 0 <= s < engine.num_stages else -1 for s in stages]
 
     @contextlib.contextmanager
-    def schedule(self, engine: Any, micro_batches: int, phases: int) -> Iterator[None]:
+    def schedule(self, engine: Any, micro_batches: int, phases: int, keep_outputs: bool) -> Iterator[None]:
         if self._failure:
             raise PeerError(f"this pipeline cannot go on, because its stages are out of step: {self._failure}")
         # Slicing happens in transit, so every forward and backward instruction, stock or not, sees whole tensors.
@@ -64,6 +65,7 @@ class Crossing:
             Slices(engine.grid.get_slice_parallel_group()) if flag else None for flag in partitioned
         )
         engine.is_pipe_partitioned = engine.is_grad_partitioned = False
+        self._keeps_outputs = keep_outputs
         try:
             for peer in self._neighbours[:phases]:
                 if peer >= 0:
@@ -75,6 +77,7 @@ class Crossing:
             raise
         finally:
             engine.is_pipe_partitioned, engine.is_grad_partitioned = partitioned
+            self._keeps_outputs = True
             self._arrivals.clear()
             self.gradients.clear()
 
@@ -88,10 +91,11 @@ class Crossing:
         self.stage.forget()
 
     def send_activations(self, engine: Any, buffer_id: int, phase: int | None = None) -> None:
-        outputs = engine.pipe_buffers["outputs"]
-        self.stage.send_activations(buffer_id, self._later(phase), outputs[buffer_id], self._activation_slices)
-        if self._activation_slices is not None or (phase is not None and not torch.is_grad_enabled()):
-            outputs[buffer_id] = None  # where DeepSpeed frees them too
+        outputs, slices = engine.pipe_buffers["outputs"], self._activation_slices
+        self.stage.send_activations(buffer_id, self._later(phase), outputs[buffer_id], slices, self._keeps_outputs)
+        stock_frees_them = slices is not None or (phase is not None and not torch.is_grad_enabled())
+        if stock_frees_them or not self._keeps_outputs:
+            outputs[buffer_id] = None
 
     def receive_activations(self, engine: Any, buffer_id: int, phase: int | None = None) -> None:
         deliver = functools.partial(self._deliver_inputs, engine, buffer_id)

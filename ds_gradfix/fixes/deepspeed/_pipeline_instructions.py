@@ -14,7 +14,7 @@ from ...boundary.frames import PROTOCOL
 from ...errors import PatchError
 from ...registry import Conflict, Edits, shape
 from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect
-from ._pipeline_shortcuts import install_shortcuts, replayed
+from ._pipeline_shortcuts import install_shortcuts, may_read_sent_outputs, replayed
 from ._pipeline_start import agree_at_start
 from .pipeline_checkpoint import ADAPTED
 
@@ -97,8 +97,10 @@ class Instructions:
         if conflict := _conflict_in(engine._INSTRUCTION_MAP):
             raise PatchError(f"pipeline-boundary is in conflict: {conflict}. Remove that, or disable the patch.")
         phases = 2 if self._dual_pipe and isinstance(engine, self._dual_pipe) else 1
-        with self._crossing(engine).schedule(engine, getattr(pipe_schedule, "micro_batches", 0), phases):
-            return original(engine, replayed(engine, pipe_schedule))
+        crossing, steps = self._crossing(engine), replayed(engine, pipe_schedule)
+        micro_batches = getattr(pipe_schedule, "micro_batches", 0)
+        with crossing.schedule(engine, micro_batches, phases, keep_outputs=may_read_sent_outputs(engine, steps)):
+            return original(engine, steps)
 
     def _transfer(self, ours: Callable[..., None], timer: str, _: Original, engine: Any, buffer_id: int) -> None:
         crossing, timed = self._crossing(engine), engine.wall_clock_breakdown()

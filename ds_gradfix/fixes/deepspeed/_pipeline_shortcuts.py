@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import MethodType
 from typing import Any, Callable, Iterator
 
@@ -43,6 +44,17 @@ def replayed(engine: Any, pipe_schedule: Any) -> Any:
         replay = _Replay(pipe_schedule, sends_first=engine.device.type == "cpu") if is_stock else None
         engine._gradfix_replay = key, replay
     return pipe_schedule if replay is None else replay
+
+
+@functools.lru_cache(maxsize=64)
+def _is_foreign(instruction: Any) -> bool:
+    return shape.outsider(instruction, "deepspeed") is not None
+
+
+def may_read_sent_outputs(engine: Any, steps: Any) -> bool:
+    """DeepSpeed's own training needs only the graph of an output that it has sent. Other code may need its values."""
+    is_stock = type(engine) is PipelineEngine and isinstance(steps, _Replay)
+    return not is_stock or any(map(_is_foreign, engine._INSTRUCTION_MAP.values()))
 
 
 def _unless_alone(original: Callable[..., None], engine: Any, grads: Any, *args: Any, **kwargs: Any) -> None:
