@@ -22,6 +22,7 @@ from ds_gradfix.activation import REGISTRY
 
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS_A_RELEASE = 1800
+_NOT_INHERITED = ("DS_GRADFIX", "DS_ACCELERATOR")
 
 
 class Stack(NamedTuple):
@@ -66,8 +67,9 @@ _installing = threading.Lock()
 
 
 def _call(*command: Any, **variables: str) -> None:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("DS_GRADFIX")}
-    environment.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", **variables)
+    # With DS_ACCELERATOR=cpu, old releases import torch while they are built, and pip's isolated build has none.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    environment.update(OMP_NUM_THREADS="1", **variables)
     subprocess.run(list(map(str, command)), env=environment, check=True, capture_output=True, timeout=SECONDS_A_RELEASE)
 
 
@@ -123,7 +125,8 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
         if to_run:
             python = _python_for(release.stack, options.cache)
             search_path = os.pathsep.join(map(str, [ROOT, *_install(release, python, options.cache)]))
-            _call(python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run, PYTHONPATH=search_path)
+            probe = [python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run]
+            _call(*probe, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
         report = json.loads(saved.read_text())
         report["patches"] = {**known, **report["patches"]}
         saved.write_text(json.dumps(report))
