@@ -21,10 +21,15 @@ says so, and only the other two runs are made.
 FINDINGS = ("mended", "absent", "not run")
 
 
+def _release(report: dict[str, Any]) -> str:
+    """Without the local part: Megatron-Core puts the working directory's git commit there."""
+    return report["version"].partition("+")[0]
+
+
 def _spans(reports: list[dict[str, Any]], patch_id: str, finding: str) -> str:
     spans = []
     for found, run in itertools.groupby(reports, lambda report: report["patches"][patch_id]["finding"]):
-        versions = [report["version"] for report in run]
+        versions = [_release(report) for report in run]
         if found == finding:
             spans.append(versions[0] if len(versions) == 1 else f"{versions[0]} to {versions[-1]}")
     return ", ".join(spans) or "-"
@@ -36,7 +41,7 @@ def support_page(reports_by_section: dict[tuple[str, str], list[dict[str, Any]]]
     for (name, remark), reports in reports_by_section.items():
         lines += [f"## {name}{remark and ', ' + remark}", ""]
         for (python, torch), run in itertools.groupby(reports, lambda report: (report["python"], report["torch"])):
-            lines += [f"On Python {python} with torch {torch}: {', '.join(report['version'] for report in run)}.", ""]
+            lines += [f"On Python {python} with torch {torch}: {', '.join(map(_release, run))}.", ""]
         lines += ["| Patch | Stock fails, patched is right | Fault absent | Not run |", "|---|---|---|---|"]
         for patch in sorted(patch for framework, patch in REGISTRY.all_patches() if framework.name == name):
             cells = " | ".join(_spans(reports, patch.id, finding) for finding in FINDINGS)
