@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 from ds_gradfix.activation import REGISTRY
+from ds_gradfix.registry.releases import release_of
 
 INTRODUCTION = """\
 # Supported releases
@@ -23,7 +24,7 @@ FINDINGS = ("mended", "absent", "not run")
 
 def _release(report: dict[str, Any]) -> str:
     """Without the local part: Megatron-Core puts the working directory's git commit there."""
-    return report["version"].partition("+")[0]
+    return str(release_of(report["version"]))
 
 
 def _spans(reports: list[dict[str, Any]], patch_id: str, finding: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import torch
 
-from .packing import SMALL_BYTES
+from .packing import is_small
 
 
 class _Identity(torch.autograd.Function):
@@ -24,7 +24,7 @@ def writable(leaf: torch.Tensor) -> torch.Tensor:
     """The received tensor in a form that a layer may change in place, which a leaf that needs a gradient is not."""
     if not leaf.requires_grad:
         return leaf
-    return leaf.clone() if leaf.numel() * leaf.element_size() < SMALL_BYTES else _Identity.apply(leaf, True)
+    return leaf.clone() if is_small(leaf) else _Identity.apply(leaf, True)
 
 
 def without_data(output: torch.Tensor) -> torch.Tensor:

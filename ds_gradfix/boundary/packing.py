@@ -13,6 +13,10 @@ from .structure import builder
 SMALL_BYTES = 1 << 16  # below this, copying a device tensor is cheaper than a message of its own
 
 
+def is_small(tensor: torch.Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() < SMALL_BYTES
+
+
 def _bytes_of(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     """Bytes travel on every backend, which bool, int16, complex and float8 do not. A view, if the tensor is dense."""
     dense = tensor.detach().resolve_conj().resolve_neg()

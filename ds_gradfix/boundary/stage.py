@@ -12,7 +12,7 @@ from ..errors import BoundaryError
 from . import graph
 from .description import Description, TensorSpec, memory_order
 from .frames import Inbox, Outbox
-from .packing import SMALL_BYTES, Packing
+from .packing import Packing, is_small
 from .slices import Slices
 from .structure import TENSOR, Builder, builder, take_apart
 from .transport import Transfer, Transport
@@ -65,7 +65,7 @@ def _leads_with_a_float(skeleton: Any, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _leads_with_a_large_float(skeleton: Any, tensors: Sequence[torch.Tensor]) -> bool:
-    return _leads_with_a_float(skeleton, tensors) and tensors[0].numel() * tensors[0].element_size() >= SMALL_BYTES
+    return _leads_with_a_float(skeleton, tensors) and not is_small(tensors[0])
 
 
 class Stage:
