@@ -7,6 +7,7 @@ from .activation import apply, revert, status, switch_on
 from .auditing import audit
 from .errors import BoundaryError, GradfixError, PatchError, PeerError, SettingsError
 from .registry import PatchStatus, State
+from .registry.activity import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "State",
     "apply",
     "audit",
+    "report",
     "revert",
     "status",
 ]

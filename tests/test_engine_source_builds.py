@@ -8,7 +8,7 @@ from support import require, state_of
 
 from ds_gradfix import State, activation
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.registry.registry import discover
+from ds_gradfix.registry.discovery import discover
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of

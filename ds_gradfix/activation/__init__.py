@@ -7,7 +7,7 @@ from typing import Any, Collection, Mapping
 import _ds_gradfix_boot
 from _ds_gradfix_boot.import_hook import is_imported, when_imported
 
-from ..fixes import FRAMEWORKS
+from ..fixes import DEEPSPEED, FRAMEWORKS
 from ..registry import PatchStatus, Registry, Selection
 from . import settings
 from .announce import Announcer
@@ -24,16 +24,15 @@ def apply(*, enable: Collection[str] = (), disable: Collection[str] = (), strict
     """Turn on the default patches and those in `enable`, except those in `disable`; replaces any earlier choice.
 
     A framework that is not imported yet is patched when it is. With `strict`, a patch that is needed but cannot be
-    applied raises `PatchError`.
+    applied, or that is off only because one that it requires is, raises `PatchError`.
     """
     wanted = settings.parse({"enable": enable, "disable": disable, "strict": strict}, "apply()", known_ids)
-    REGISTRY.select(settings.selection(wanted, "apply()", known_ids))
-    _announce_unless_a_config_may_follow()
+    _select(settings.selection(wanted, "apply()", known_ids))
 
 
 def revert() -> None:
     """Undo every patch, and patch no framework that is imported later."""
-    REGISTRY.select(Selection(off_because="turned off by revert()"))
+    _select(Selection(off_because="turned off by revert()"))
 
 
 def status() -> list[PatchStatus]:
@@ -56,12 +55,12 @@ def follow_config(config: Mapping[str, Any]) -> None:
         return
     wanted = settings.from_config(config, known_ids)
     if wanted is not None:
-        REGISTRY.select(settings.selection(wanted, "the DeepSpeed config", known_ids))
+        _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
         if wanted.audit:
             from ..auditing.config_flag import audit_next_engine
 
             audit_next_engine(_asks_for_audit)
-    _announcer.announce()
+    _announcer.note_use(DEEPSPEED)
 
 
 def _asks_for_audit(config: Mapping[str, Any]) -> bool:
@@ -69,11 +68,10 @@ def _asks_for_audit(config: Mapping[str, Any]) -> bool:
     return wanted is not None and wanted.audit
 
 
+def _select(selection: Selection) -> None:
+    REGISTRY.select(selection)
+    _announcer.follow_selection()
+
+
 def _framework_imported() -> None:
-    REGISTRY.refresh()
-    _announce_unless_a_config_may_follow()
-
-
-def _announce_unless_a_config_may_follow() -> None:
-    if any(framework.log_on_import for framework in REGISTRY.imported()):
-        _announcer.announce()
+    _select(REGISTRY.selection)

@@ -1,51 +1,67 @@
-"""Say what changed."""
+"""The log at the start of a job: one line for each framework that it uses, and one for each fault that may remain."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import functools
+from typing import Any
 
 from .. import log
-from ..errors import SettingsError
-from ..fixes import DEEPSPEED
-from ..registry import Patch, Registry, State
-from ..registry.registry import FAILED
-
-
-def _that_can_matter(patches: list[Patch], config: Mapping[str, Any] | None) -> list[Patch]:
-    """Leave out the faults that this config rules out, so that the lines that remain get read."""
-    from ..registry.releases import installed_version
-    from .facts import facts_of, may_expose
-
-    try:
-        facts = {} if config is None else facts_of(config, installed_version(DEEPSPEED))
-    except SettingsError:  # DeepSpeed has accepted it, which is what counts
-        facts = {}
-    return [patch for patch in patches if may_expose(facts, patch)]
+from ..registry import Edits, Framework, Original, Registry, State, Target
 
 
 class Announcer:
+    """Trainers import frameworks that the job never uses, so an import is no reason to speak."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
+        self._watches: dict[Framework, Edits] = {}
+        self._in_use: list[Framework] = []
         self._said: set[str] = set()
 
-    def announce(self, config: Mapping[str, Any] | None = None) -> None:
-        """Log each line once. Only rank 0 speaks."""
-        for line in self._lines(config):
-            if line not in self._said and log.rank() == 0:
-                log.say(line)
-            self._said.add(line)
+    def follow_selection(self) -> None:
+        """Call it after each change of the selection, and each import of a framework."""
+        for framework in self._registry.imported():
+            if self._registry.selection.off_because:
+                self._stop_watching(framework)
+            elif framework in self._in_use:
+                self._say_what_is_off(framework)
+            elif framework not in self._watches:
+                self._watch(framework)
 
-    def _lines(self, config: Mapping[str, Any] | None) -> list[str]:
-        frameworks = self._registry.imported()
-        patches = {patch.id: patch for framework in frameworks for patch in self._registry.patches(framework)}
-        rows = self._registry.status(frameworks)
-        applied = [patches[row.id] for row in rows if row.state is State.APPLIED]
-        lines = ["applied: " + ", ".join(patch.id for patch in applied)] if applied else []
-        changing = _that_can_matter([patch for patch in applied if patch.changes_numbers], config)
-        lines += [f"{patch.id} changes results: {patch.changes_numbers}" for patch in changing]
-        lines += [
-            f"{row.id} is NOT applied ({row.state}: {row.reason}). The fault may remain: {patches[row.id].fault}"
-            for row in rows
-            if row.state in FAILED
-        ]
-        return lines
+    def note_use(self, framework: Framework) -> None:
+        if self._registry.selection.off_because or framework in self._in_use:
+            return
+        self._in_use.append(framework)
+        self._stop_watching(framework)
+        rows = self._registry.status([framework])
+        count = sum(row.state is State.APPLIED for row in rows)
+        self._say(
+            f"applied: {count} of {len(rows)} patches for {framework.name} {rows[0].version or '(release unknown)'}. "
+            "One that changes this job's results will say so."
+        )
+        self._say_what_is_off(framework)
+
+    def _watch(self, framework: Framework) -> None:
+        edits = self._watches[framework] = Edits()
+        for target in filter(Target.exists, map(Target, framework.entry_points)):
+            edits.wrap(target.owner(), target.name, functools.partial(self._entered, framework))
+
+    def _stop_watching(self, framework: Framework) -> None:
+        self._watches.pop(framework, Edits()).undo()
+
+    def _entered(self, framework: Framework, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        self.note_use(framework)
+        return original(*args, **kwargs)
+
+    def _say_what_is_off(self, framework: Framework) -> None:
+        outcomes = self._registry.outcomes(framework)
+        for patch in self._registry.patches(framework):
+            state, reason, _ = outcome = outcomes[patch.id]
+            if outcome.is_unasked_for or (state is State.DISABLED and patch.default):
+                self._say(f"{patch.id} is NOT applied ({state}: {reason}). The fault may remain: {patch.fault}")
+
+    def _say(self, line: str) -> None:
+        """Once, on rank 0."""
+        if line not in self._said and log.rank() == 0:
+            log.say(line)
+        self._said.add(line)

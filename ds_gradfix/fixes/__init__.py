@@ -1,15 +1,36 @@
-"""The patches: a package for each framework, and in it a module for each patch.
+"""The patches: a package for each framework, and under it a module or a package for each patch.
 
-A patch module defines `PATCH` and must import without torch or its framework, so that it can be listed anywhere.
-Modules whose names start with an underscore are shared code, and may import what they like.
+Everything here must import without torch or a framework, so that the patches can be listed anywhere. The exception is
+the modules inside a patch's own package, which are loaded when the patch is needed.
 """
 
 from ..registry import Framework
 
-TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.16.0", log_on_import=False)
-DEEPSPEED = Framework("deepspeed", "deepspeed", f"{__name__}.deepspeed", "0.20.3", log_on_import=False)
-MEGATRON = Framework("megatron-core", "megatron.core", f"{__name__}.megatron", "0.21.0")
-TENSOR_PARALLEL = Framework("tensor_parallel", "tensor_parallel", f"{__name__}.tensor_parallel", "2.0.0")
-NEURON = Framework("neuronx-distributed", "neuronx_distributed", f"{__name__}.neuron", "0.18.0")
+TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.16.0")
+DEEPSPEED = Framework("deepspeed", "deepspeed", f"{__name__}.deepspeed", "0.20.3")  # its use shows in a parsed config
+MEGATRON = Framework(
+    "megatron-core",
+    "megatron.core",
+    f"{__name__}.megatron",
+    "0.21.0",
+    entry_points=(
+        "megatron.core.parallel_state:initialize_model_parallel",
+        "megatron.core.model_parallel_config:ModelParallelConfig.__post_init__",
+    ),
+)
+TENSOR_PARALLEL = Framework(
+    "tensor_parallel",
+    "tensor_parallel",
+    f"{__name__}.tensor_parallel",
+    "2.0.0",
+    entry_points=("tensor_parallel.wrapper:TensorParallelWrapper.__init__",),
+)
+NEURON = Framework(
+    "neuronx-distributed",
+    "neuronx_distributed",
+    f"{__name__}.neuron",
+    "0.18.0",
+    entry_points=("neuronx_distributed.pipeline.model:NxDPPModel.__init__",),
+)
 
 FRAMEWORKS = (TORCH, DEEPSPEED, MEGATRON, TENSOR_PARALLEL, NEURON)

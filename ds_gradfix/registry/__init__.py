@@ -1,18 +1,31 @@
-"""What a patch is, and how it is gated, installed and undone. Knows no framework."""
+"""What a patch is, and how it is recognised, combined with others, installed and undone. Knows no framework."""
 
 from .edits import Edits
-from .patch import Conflict, Framework, NotNeeded, Patch, PatchStatus, State, Unrecognised
-from .registry import Registry, Selection
+from .lazy import lazy_module
+from .patch import Framework, Patch, Shared
+from .plan import Selection
+from .records import Field
+from .registry import Registry
+from .seam import Handler, Original, Seam
+from .states import Conflict, NotNeeded, PatchStatus, State, Unrecognised
+from .target import Target
 
 __all__ = [
     "Conflict",
     "Edits",
+    "Field",
     "Framework",
+    "Handler",
     "NotNeeded",
+    "Original",
     "Patch",
     "PatchStatus",
     "Registry",
+    "Seam",
     "Selection",
+    "Shared",
     "State",
+    "Target",
     "Unrecognised",
+    "lazy_module",
 ]

@@ -1,89 +1,41 @@
-"""The changes that one patch makes, recorded so that they can be undone."""
+"""Changes to other packages' objects, recorded so that they can be undone."""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from types import FunctionType
 from typing import Any, Callable
 
-from .patch import Unrecognised
 from .places import ABSENT, Attribute, Item, holders
-
-Handler = Callable[..., Any]  # called as handler(original, *args, **kwargs)
-
-
-class _Layer:
-    """One of our wrappers. Once undone it only passes calls on, for those who kept or wrapped it."""
-
-    def __init__(self, beneath: Any) -> None:
-        self.beneath = beneath
-        self.active = True
-
-
-_layers: weakref.WeakKeyDictionary[Any, _Layer] = weakref.WeakKeyDictionary()
-
-
-def _function_in(value: Any) -> Any:
-    return value.__func__ if type(value) in (staticmethod, classmethod) else value
-
-
-def _layer_of(value: Any) -> _Layer | None:
-    function = _function_in(value)
-    return _layers.get(function) if type(function) is FunctionType else None
-
-
-def is_ours(function: Any) -> bool:
-    return _layer_of(function) is not None
-
-
-def _without_undone_layers(value: Any) -> Any:
-    while (layer := _layer_of(value)) is not None and not layer.active:
-        value = layer.beneath
-    return value
-
-
-def _inherited(kind: type, name: str) -> Callable[..., Any]:
-    """Looks the method up at each call, so that later changes to the base class are seen."""
-
-    @functools.wraps(getattr(kind, name))
-    def call_base(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(kind, self), name)(*args, **kwargs)  # type: ignore[arg-type]
-
-    return call_base
+from .states import Unrecognised
+from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
 
 
 class Edits:
-    """Handed to a patch's `install`. If that raises, everything done through this object is rolled back."""
-
     def __init__(self, applied: Callable[[], list[str]] = list) -> None:
         self.applied = applied  # gives the ids of the framework's patches that are in place at the time of the call
         self._undo: list[Callable[[], None]] = []
 
-    def wrap(self, owner: Any, name: str, handler: Handler) -> None:
-        """Send calls of `owner.name` to `handler(original, *args, **kwargs)`, in every place that holds it."""
+    def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Send calls of `owner.name` to `handler(original, *args, **kwargs)`. For observers: a patch uses a seam."""
+        wrapper = self.intercept(owner, name)
+        wrapper.call = functools.partial(handler, wrapper.original)
+
+    def intercept(self, owner: Any, name: str, aliased: bool = True) -> Wrapper:
+        """Put a new wrapper in the place of `owner.name` and, if `aliased`, in every other place that holds it."""
         if not callable(getattr(owner, name, None)):
             raise Unrecognised(f"{getattr(owner, '__name__', owner)} has no function {name}")
-        home = Attribute(owner, name)
-        held = _without_undone_layers(home.get())
-        if held is ABSENT:
-            original = _inherited(owner, name) if isinstance(owner, type) else getattr(owner, name)
-        else:
-            original = _function_in(held)
-        layer = _Layer(held)
-
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return handler(original, *args, **kwargs) if layer.active else original(*args, **kwargs)
-
-        _layers[patched] = layer
-        self.on_undo(functools.partial(setattr, layer, "active", False))
-
-        # A table that was copied while an earlier layer was on still holds that layer.
-        targets = {id(held), *(id(old) for old in list(_layers) if _without_undone_layers(old) is held)}
-        replacement = patched if held is ABSENT or held is original else type(held)(patched)
-        for place in [home, *([] if held is ABSENT else holders(owner, targets))]:
+        places: list[Any] = [Attribute(owner, name)]
+        held = without_retired_wrappers(places[0].get())
+        if aliased and held is not ABSENT:
+            # A table that was copied while an earlier wrapper was on still holds that wrapper.
+            places += holders(owner, {id(held), *map(id, retired_wrappers_of(held))})
+        wrapper = Wrapper(owner, name, held)
+        self.on_undo(wrapper.retire)
+        is_plain = held is ABSENT or held is wrapper.original
+        replacement = wrapper.function if is_plain else type(held)(wrapper.function)
+        for place in places:
             self._put(place, replacement)
+        return wrapper
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Add or replace one attribute, and nothing that aliases it."""
@@ -108,6 +60,6 @@ class Edits:
 
         def restore() -> None:
             if place.get() is ours:
-                place.set(_without_undone_layers(before))
+                place.set(without_retired_wrappers(before))
 
         self.on_undo(restore)

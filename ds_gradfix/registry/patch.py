@@ -1,27 +1,37 @@
-"""The records that describe a framework, a patch and its state."""
+"""The records that describe a framework and a patch."""
 
 from __future__ import annotations
 
-import enum
-from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple
+from typing import Callable, Mapping, NamedTuple
 
-if TYPE_CHECKING:
-    from .edits import Edits
+from . import activity
+from .edits import Edits
+from .seam import Handler
+
+Probe = Callable[[], object]  # returns if the code has the fault; else raises NotNeeded, Unrecognised or Conflict
 
 
 class Framework(NamedTuple):
     name: str  # as pip knows it
     module: str  # the end of this module's import triggers the patches
-    patches: str  # the package in which every module that defines `PATCH` is a patch
+    patches: str  # the package under which every module that defines `PATCH` is a patch
     newest_tested: str
-    log_on_import: bool = True  # off where something later can still change the selection
+    entry_points: tuple[str, ...] = ()  # functions whose call shows that the job uses the framework
+
+
+class Shared(NamedTuple):
+    """Handlers that several patches rely on. They are in place as long as one of those is."""
+
+    id: str
+    handlers: tuple[Handler, ...]
+    probe: Probe | None = None
 
 
 class Patch(NamedTuple):
     id: str
     fault: str  # what goes wrong without the patch, in one line
     affected: str  # `packaging` specifiers, with `||` between alternatives; empty for every release
-    install: Callable[[Edits], None]  # checks the target's shape, then edits it
+    install: Callable[[Edits], None] | None = None  # for what no handler can do, such as changing a constant
     silent: bool = False  # without the patch a job can finish with wrong weights and no error
     changes_numbers: str = ""  # how the results of a job that ran before will differ
     fixed_in: str = ""  # the first upstream release from which the patch is never needed
@@ -32,47 +42,20 @@ class Patch(NamedTuple):
     # For `doctor`: the fault needs one of these combinations of config facts, each fact with the values that expose it,
     configs: tuple[Mapping[str, tuple[object, ...]], ...] = ({},)
     only_if: str = ""  # and this of the model or script, which no config shows.
+    probe: Probe | None = None
+    handlers: tuple[Handler, ...] = ()
+    shares: tuple[Shared, ...] = ()
+    protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
 
+    @property
+    def parts(self) -> tuple[Patch | Shared, ...]:
+        """All that has handlers on the patch's behalf."""
+        return (self, *self.shares)
 
-class State(str, enum.Enum):
-    PENDING = "pending"
-    APPLIED = "applied"
-    NOT_NEEDED = "not needed"
-    DISABLED = "disabled"
-    UNRECOGNISED = "unrecognised"
-    CONFLICT = "conflict"
+    def acted(self) -> None:
+        """Count one occasion on which the patch did what stock would not have done."""
+        activity.count(self.id)
 
-    def __str__(self) -> str:
-        return self.value
-
-
-class PatchStatus(NamedTuple):
-    id: str
-    state: State
-    reason: str
-    framework: str
-    version: str | None
-
-
-class Declined(Exception):
-    """Raised by a patch's `install`, with the reason, to stay off."""
-
-    state: State
-
-
-class NotNeeded(Declined):
-    """The target already holds the fix."""
-
-    state = State.NOT_NEEDED
-
-
-class Unrecognised(Declined):
-    """The target is not the code that the patch was written for."""
-
-    state = State.UNRECOGNISED
-
-
-class Conflict(Declined):
-    """Another package has put its own code in the target's place."""
-
-    state = State.CONFLICT
+    def changed_results(self, size: str = "", *, on_every_rank: bool = True) -> None:
+        """Like `acted`, where stock would have gone on with other numbers. The first such occasion is logged."""
+        activity.count_change(self.id, size or self.changes_numbers, on_every_rank)

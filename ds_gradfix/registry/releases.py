@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -12,21 +14,41 @@ from .patch import Framework, Patch
 
 
 def installed_version(framework: Framework) -> str | None:
-    """Never imports the framework. A loaded module outranks metadata, which can describe another copy."""
+    """Never imports the framework. Once it is imported, metadata that describes another copy does not count."""
     declared = getattr(sys.modules.get(framework.module), "__version__", None)
     if isinstance(declared, str):
         return str(declared)
-    return _version_in_metadata(framework.name)
+    installed = _distribution(framework.name, _folder_imported_from(framework))
+    return None if installed is None else installed.version
+
+
+def is_published(framework: Framework) -> bool:
+    """Whether the imported package is a final release as an index serves it, and not a checkout or a build of one."""
+    installed = _distribution(framework.name, _folder_imported_from(framework))
+    release = release_of(installed_version(framework))
+    return installed is not None and installed.is_from_an_index and installed.version == str(release)
+
+
+def _folder_imported_from(framework: Framework) -> str | None:
+    file = getattr(sys.modules.get(framework.module), "__file__", None)
+    return file and str(Path(file).parents[framework.module.count(".") + 1])
+
+
+class _Distribution(NamedTuple):
+    version: str
+    is_from_an_index: bool
 
 
 @functools.lru_cache(maxsize=None)
-def _version_in_metadata(name: str) -> str | None:
+def _distribution(name: str, folder: str | None) -> _Distribution | None:
+    """The one in `folder`, or without that the first on the search path."""
     from importlib import metadata
 
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
+    found = next(iter(metadata.distributions(name=name, path=[folder] if folder else sys.path)), None)
+    if found is None:
         return None
+    # A checkout has an egg-info without RECORD, and pip notes any other origin than an index in direct_url.json.
+    return _Distribution(found.version, bool(found.read_text("RECORD")) and not found.read_text("direct_url.json"))
 
 
 def release_of(version: str | None) -> Version | None:
@@ -50,6 +72,14 @@ def why_unaffected(framework: Framework, patch: Patch) -> str:
         if releases and not may_hold(releases, version := installed_version(other)):
             return f"{other.name} {version} is outside {releases}"
     return ""
+
+
+def is_past(patch: Patch, version: str | None) -> bool:
+    """Whether the version comes after the patch's range. A checkout can have such a number and still lack the fix."""
+    if not patch.fixed_in or may_hold(patch.affected, version):
+        return False
+    bounds = [Version(each.version) for part in patch.affected.split("||") for each in SpecifierSet(part)]
+    return may_hold(f">={max(bounds)}", version)
 
 
 def is_untested(framework: Framework, version: str | None) -> bool:

@@ -1,13 +1,14 @@
-"""Check that a target is the code that a patch was written for. Reads bytecode, so it needs no source files."""
+"""Check that a function is the code that a patch was written for. Reads bytecode, so it needs no source files."""
 
 from __future__ import annotations
 
-import inspect
 from types import CodeType, FunctionType
 from typing import Any, Iterable, Iterator
 
-from .edits import is_ours
-from .patch import Conflict, Unrecognised
+from .states import Conflict, Unrecognised
+from .wrapper import is_ours
+
+_CO_VARARGS = 0x04  # importing `inspect` for this would double the time of `import ds_gradfix`
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -25,11 +26,11 @@ def layers(function: Any) -> Iterator[Any]:
         if inner is not None:
             waiting.append(inner)
         elif isinstance(function, FunctionType):
-            waiting += [held for held in _closed_over(function) if isinstance(held, FunctionType)]
+            waiting += [held for held in closed_over(function) if isinstance(held, FunctionType)]
 
 
-def _closed_over(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
+def closed_over(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
         try:
             yield cell.cell_contents
         except ValueError:  # not assigned yet
@@ -41,13 +42,41 @@ def home_of(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__") or type(function).__module__)
 
 
-def words(function: Any) -> set[str]:
-    """The attributes, globals, variables, keywords and strings that the function and its wrappers use."""
-    found: set[str] = set()
-    for layer in layers(function):
-        if hasattr(layer, "__code__") and not home_of(layer).startswith("ds_gradfix."):
-            found.update(_words_in(layer.__code__))
-    return found
+def _package_of(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
+def outsider(function: Any, package: str) -> str | None:
+    """The module of the first layer that belongs neither to `package`, nor to torch's decorators, nor to us."""
+    friends = (package, "torch", "contextlib", "functools", "ds_gradfix")
+    return next((home for home in map(home_of, layers(function)) if _package_of(home) not in friends), None)
+
+
+def own_layers(owner: Any, name: str) -> list[FunctionType]:
+    """The layers of `owner.name` that the owner's package wrote. What others put around them is no evidence."""
+    function = getattr(owner, name, None)
+    if function is None:
+        raise Unrecognised(f"{owner.__name__}.{name} does not exist")
+    package = _package_of(owner.__module__ if isinstance(owner, type) else owner.__name__)
+    found = [layer for layer in layers(function) if type(layer) is FunctionType]
+    if not any(_package_of(home_of(layer)) == package for layer in found):
+        found = [inner for layer in found for saved in _saved_by(layer, owner, name) for inner in layers(saved)]
+    own = [layer for layer in found if type(layer) is FunctionType and _package_of(home_of(layer)) == package]
+    if not own:
+        raise Conflict(f"{outsider(function, package) or home_of(function)} has replaced {owner.__name__}.{name}")
+    return own
+
+
+def _saved_by(wrapper: FunctionType, owner: Any, name: str) -> list[FunctionType]:
+    """A wrapper without a closure keeps the function in a global, a default or an attribute of the owner."""
+    held = [scope.get(word) for word in wrapper.__code__.co_names for scope in (wrapper.__globals__, vars(owner))]
+    held += [*(wrapper.__defaults__ or ()), *(wrapper.__kwdefaults__ or {}).values()]
+    return [value for value in held if type(value) is FunctionType and name.endswith(value.__name__)]
+
+
+def words_of(functions: Iterable[FunctionType]) -> set[str]:
+    """The attributes, globals, variables, keywords and strings that the functions use."""
+    return {word for function in functions for word in _words_in(function.__code__)}
 
 
 def _words_in(constant: Any) -> Iterator[str]:
@@ -61,41 +90,36 @@ def _words_in(constant: Any) -> Iterator[str]:
             yield from _words_in(item)
 
 
-def parameters(function: Any) -> list[str]:
-    """The parameter names of the outermost layer that spells any out."""
-    for layer in layers(function):
-        if isinstance(layer, FunctionType):
-            code = layer.__code__
-            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            if names and not (code.co_flags & inspect.CO_VARARGS and len(names) == 1):
-                return list(names)
+def parameters_of(functions: Iterable[FunctionType]) -> list[str]:
+    """The parameter names of the first function that spells any out."""
+    for function in functions:
+        code = function.__code__
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if names and not (code.co_flags & _CO_VARARGS and len(names) == 1):
+            return list(names)
     return []
-
-
-def outsider(function: Any, package: str) -> str | None:
-    """The module of the first layer that belongs neither to `package`, nor to torch's decorators, nor to us."""
-    friends = (package, "torch", "contextlib", "ds_gradfix")
-    return next((home for home in map(home_of, layers(function)) if home.partition(".")[0] not in friends), None)
 
 
 def expect(
     owner: Any, name: str, *, uses: Iterable[str] = (), lacks: Iterable[str] = (), takes: Iterable[str] = ()
 ) -> Any:
-    """Return `owner.name` if it has this shape. Otherwise raise `Unrecognised`, or `Conflict` if someone changed it."""
-    label = f"{owner.__name__}.{name}"
-    function = getattr(owner, name, None)
-    if function is None:
-        raise Unrecognised(f"{label} does not exist")
-    used, taken = words(function), parameters(function)
+    """Return `owner.name` if it has this shape. Otherwise raise `Unrecognised`, or `Conflict` if it was replaced."""
+    own = own_layers(owner, name)
+    used, taken = words_of(own), parameters_of(own)
     surprises = [
         *(f"does not use {word!r}" for word in uses if word not in used),
         *(f"uses {word!r}" for word in lacks if word in used),
         *(f"has no parameter {word!r}" for word in takes if word not in taken),
     ]
-    if not surprises:
-        return function
-    package = (owner.__module__ if isinstance(owner, type) else owner.__name__).partition(".")[0]
-    other = outsider(function, package)
-    if other:
-        raise Conflict(f"{other} has replaced {label} with code that {surprises[0]}")
-    raise Unrecognised(f"{label} {surprises[0]}")
+    if surprises:
+        raise Unrecognised(f"{owner.__name__}.{name} {surprises[0]}")
+    return getattr(owner, name)
+
+
+# TEMPORARY, for patches that still have their own `install`.
+def words(function: Any) -> set[str]:
+    return words_of(f for f in layers(function) if hasattr(f, "__code__") and not home_of(f).startswith("ds_gradfix."))
+
+
+def parameters(function: Any) -> list[str]:
+    return parameters_of(f for f in layers(function) if isinstance(f, FunctionType))

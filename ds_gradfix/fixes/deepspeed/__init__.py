@@ -1,1 +1,5 @@
 """Patches for DeepSpeed."""
+
+from .engine.lifetime import LIFETIME
+
+COMMON = (LIFETIME,)

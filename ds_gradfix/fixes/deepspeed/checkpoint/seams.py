@@ -1,0 +1,7 @@
+"""The functions that save and load an engine, as far as patches handle them. Each order is outermost first."""
+
+from ....registry import Seam
+from ..engine.seams import ENGINE
+
+LOAD = Seam(f"{ENGINE}.load_checkpoint")
+LOAD_PARTITIONS = Seam(f"{ENGINE}._load_zero_checkpoint")

@@ -1,0 +1,1 @@
+"""The engine's backward pass and its division by the accumulation steps."""

@@ -1,0 +1,35 @@
+"""Make a direct `loss.backward()` give the gradients that `engine.backward(loss)` should."""
+
+from __future__ import annotations
+
+from .....registry import Handler, Patch, Target, lazy_module
+from .. import seams
+from ..output_hooks import MUTABLE_HOOKS
+from ..prologue import SINGLE_PROLOGUE
+
+_handlers = lazy_module(f"{__name__}.handlers")
+
+
+def _probe() -> None:
+    seams.DIVIDE_AT_OUTPUT.expect(uses=["gradient_accumulation_steps"])
+    seams.PROLOGUE.expect(uses=["_support_torch_style_backward"])
+    seams.POST_HOOK.expect(uses=["_running_engine_backward", "_backward_epilogue"])
+    Target(f"{seams.ENGINE}.scale").expect(lacks=["gradient_accumulation_steps"])
+
+
+PATCH = Patch(
+    id="engine-direct-backward",
+    fault="loss.backward() divides gradients by the accumulation steps twice or never, or leaves them unreduced",
+    affected=">=0.18.3",
+    silent=True,
+    changes_numbers="after a direct loss.backward(), every gradient is divided by the accumulation steps once",
+    configs=({"zero_stage": (1, 2, 3)},),
+    only_if="the script calls loss.backward() itself, and the model returns anything but one tensor from one call",
+    probe=_probe,
+    handlers=(
+        Handler(seams.INIT, _handlers.note_engine),
+        Handler(seams.HOOK_OUTPUTS, _handlers.note_forward),
+        Handler(seams.AUTOGRAD_BACKWARD, _handlers.backward),
+    ),
+    shares=(MUTABLE_HOOKS, SINGLE_PROLOGUE),
+)

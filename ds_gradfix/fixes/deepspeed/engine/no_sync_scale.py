@@ -1,0 +1,39 @@
+"""Divide the loss by the accumulation steps also when its gradients are not reduced yet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ....registry import Handler, Original, Patch
+from ....views.engine import Engine
+from . import seams
+from .undivided_loss import divide_first, expect_division_only_when_reducing
+
+
+def _skips_division(engine: Engine) -> bool:
+    """Pipelines have their own patch, and DeepCompile is a case apart in DeepSpeed's code."""
+    if engine.enable_backward_allreduce and not engine.inside_no_sync_ctxt:
+        return False
+    deepcompile = getattr(engine, "is_deepcompile_active", None) or getattr(engine, "is_deepcompile_enabled", bool)
+    return not engine.pipeline_parallelism and engine.gradient_accumulation_steps() > 1 and not deepcompile()
+
+
+def _divide_always(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if _skips_division(engine):
+        return divide_first(PATCH, original, engine, *args, **kwargs)
+    return original(engine, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="engine-no-sync-scale",
+    fault="micro-batches inside no_sync are not divided by the accumulation steps, and so outweigh the last one",
+    affected=">=0.16.0,<0.18.3",
+    fixed_in="0.18.3",
+    silent=True,
+    changes_numbers="micro-batches inside no_sync are divided by the accumulation steps, as the others are",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6675",),
+    configs=({"accumulation": (True,), "zero_stage": (0, 1)},),
+    only_if="the script calls engine.backward inside engine.no_sync(), or turns enable_backward_allreduce off",
+    probe=expect_division_only_when_reducing,
+    handlers=(Handler(seams.BACKWARD, _divide_always),),
+)

@@ -1,0 +1,31 @@
+"""The functions of DeepSpeed's engine that patches handle. Each order is outermost first."""
+
+from ....registry import Seam
+
+ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_HOOK_MANAGER = "deepspeed.runtime.utils:OutputBackwardHookManager"
+
+INIT = Seam(f"{ENGINE}.__init__", order=("engine-lifetime", "engine-direct-backward"))
+CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
+DESTROY = Seam(f"{ENGINE}.destroy")
+
+BACKWARD = Seam(
+    f"{ENGINE}.backward",
+    order=(
+        "pipeline-gas-average",
+        "engine-no-sync-scale",
+        "engine-fp16-loss-scale",
+        "engine-backward-prologue",
+        "engine-accumulation-scale",  # innermost: it must see the very tensor from which the pass starts
+    ),
+)
+PROLOGUE = Seam(f"{ENGINE}._backward_prologue")
+DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
+POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")
+EPILOGUE = Seam(f"{ENGINE}._backward_epilogue")
+TAKE_STEP = Seam(f"{ENGINE}._take_model_step", order=("engine-lifetime", "engine-bf16-zero-grad"))
+
+HOOK_OUTPUTS = Seam(f"{_HOOK_MANAGER}.register_hooks_on_outputs")
+# A pass that trains nothing must not reach the hook that runs the prologue.
+MAKE_OUTPUT_HOOK = Seam(f"{_HOOK_MANAGER}._make_backward_hook", order=("engine-autograd-grad", "output-hooks"))
+AUTOGRAD_BACKWARD = Seam("torch.autograd:backward")

@@ -1,0 +1,51 @@
+"""Add the last micro-batch to the fp32 sums before they are reduced, not after."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.engine import Engine
+from ....views.optimizers import Bf16Optimizer, as_bf16_optimizer
+from ..engine import seams as engine_seams
+from . import seams
+
+
+def _probe() -> None:
+    if "BF16_Optimizer" in engine_seams.EPILOGUE.words():
+        raise NotNeeded("DeepSpeedEngine._backward_epilogue already sums before it reduces")
+    engine_seams.EPILOGUE.expect(uses=["allreduce_gradients", "backward_epilogue"])
+    seams.BF16_EPILOGUE.expect(uses=["update_hp_grads"])
+
+
+def _sum_first(original: Original, engine: Engine) -> Any:
+    optimizer = as_bf16_optimizer(engine.optimizer)
+    if optimizer is None:
+        return original(engine)
+    optimizer.backward_epilogue()
+    if engine.dp_world_size > 1 and engine.enable_backward_allreduce and engine.is_gradient_accumulation_boundary():
+        PATCH.changed_results()
+    _SUMMED.set(optimizer, True)
+    try:
+        return original(engine)
+    finally:
+        _SUMMED.set(optimizer, False)
+
+
+def _sum_once(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
+    return None if _SUMMED.of(optimizer) else original(optimizer, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="engine-bf16-reduce-order",
+    fault="bf16 with fp32 sums reduces before it adds the last micro-batch, which other ranks then never see",
+    affected=">=0.18.3,<0.19.0",
+    fixed_in="0.19.0",
+    silent=True,
+    changes_numbers="with bf16 and fp32 sums, the last micro-batch of each step is averaged over the ranks too",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7985",),
+    configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
+    probe=_probe,
+    handlers=(Handler(engine_seams.EPILOGUE, _sum_first), Handler(seams.BF16_EPILOGUE, _sum_once)),
+)
+_SUMMED = Field(PATCH.id, lambda optimizer: False)  # whether the sums already hold the running backward pass

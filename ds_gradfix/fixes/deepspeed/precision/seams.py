@@ -1,0 +1,23 @@
+"""The functions of DeepSpeed's half-precision wrappers that patches handle. Each order is outermost first."""
+
+from ....registry import Seam
+
+FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
+UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer"
+BF16 = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
+
+# The fused step may run twice, and the scale must not grow in between.
+FUSED_STEP = Seam(f"{FUSED}.step", order=("engine-fp16-scale-growth", "engine-fp16-fused-step"))
+FUSED_UPDATE_SCALE = Seam(f"{FUSED}._update_scale")
+FUSED_CREATE_STATE = Seam(f"{FUSED}.initialize_optimizer_states", optional=True)
+
+UNFUSED_INIT = Seam(f"{UNFUSED}.__init__")
+UNFUSED_STEP = Seam(f"{UNFUSED}.step", order=("pipeline-fp16-clip", "engine-fp16-scale-growth"))
+UNFUSED_UPDATE_SCALE = Seam(f"{UNFUSED}._update_scale")
+UNFUSED_CREATE_STATE = Seam(f"{UNFUSED}.initialize_optimizer_states", optional=True)
+UNFUSED_UNSCALE = Seam(f"{UNFUSED}.unscale_and_clip_grads")
+UNFUSED_LOAD = Seam(f"{UNFUSED}.load_state_dict")
+
+BF16_EPILOGUE = Seam(f"{BF16}.backward_epilogue")
+BF16_STEP = Seam(f"{BF16}.step")
+BF16_GRADS_FOR_NORM = Seam(f"{BF16}.get_grads_for_norm")

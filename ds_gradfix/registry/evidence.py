@@ -1,0 +1,30 @@
+"""Weigh a release's number against its code."""
+
+from __future__ import annotations
+
+from .patch import Framework, Patch
+from .recognise import Finding, Verdict, recognise
+from .releases import installed_version, is_past, is_published, is_untested, may_hold, why_unaffected
+
+
+def finding_by_number(framework: Framework, patch: Patch) -> Finding | None:
+    reason = why_unaffected(framework, patch)
+    return Finding(Verdict.FIXED, reason) if reason else None
+
+
+def finding_by_code(framework: Framework, patch: Patch) -> Finding:
+    """For an imported framework. A number clears a published release, but a checkout can carry any."""
+    version = installed_version(framework)
+    release = f"{framework.name} {version or '(release unknown)'}"
+    by_number = finding_by_number(framework, patch)
+    if by_number is not None and (not is_past(patch, version) or is_published(framework)):
+        return by_number
+    finding = recognise(patch)
+    if finding.verdict is not Verdict.FAULTY:
+        # A checkout takes the number of the release to come, so a number beyond that of the fix is proof enough.
+        return by_number if by_number is not None and may_hold(f">{patch.fixed_in}", version) else finding
+    if by_number is not None:
+        return finding._replace(reason=f"{release} is built from source, and still has the faulty code")
+    if is_untested(framework, version):
+        return finding._replace(reason=f"{release} is untested, but the faulty code was recognised")
+    return finding._replace(reason=f"{release} is affected")

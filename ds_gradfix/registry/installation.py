@@ -1,0 +1,54 @@
+"""The patches of one framework that are in place."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from . import activity
+from .chains import Chains
+from .edits import Edits
+from .patch import Framework, Patch
+from .recognise import Finding, finding_from, handlers_for_this_release
+from .records import drop_fields_of
+from .seam import Handler
+
+
+class Installation:
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+        self._chains = Chains()
+        self._handlers: dict[str, list[Handler]] = {}  # of the patches, and of what they share
+        self._edits: dict[str, Edits] = {}
+
+    def holds(self, patch: Patch) -> bool:
+        return patch.id in self._edits
+
+    def change_to(self, patches: Sequence[Patch]) -> dict[str, Finding]:
+        """If a patch's `install` fails, returns what that shows. The caller then tries again without the patch."""
+        for patch_id in reversed([held for held in self._edits if held not in {patch.id for patch in patches}]):
+            self._edits.pop(patch_id).undo()
+        parts = {part.id: part for patch in patches for part in patch.parts}
+        for part_id in self._handlers.keys() - parts.keys():
+            del self._handlers[part_id]
+            drop_fields_of(part_id)
+        for part_id in [part_id for part_id in parts if part_id not in self._handlers]:
+            self._handlers[part_id] = handlers_for_this_release(parts[part_id])
+        self._chains.rebuild(self._handlers)
+        for patch in patches:
+            if not self.holds(patch) and (failure := self._install(patch)):
+                return {patch.id: failure}
+        activity.note_applied(self._framework.name, {patch.id: patch.protocol for patch in patches})
+        return {}
+
+    def _install(self, patch: Patch) -> Finding | None:
+        edits = Edits(lambda: list(self._edits))
+        try:
+            if patch.install is not None:
+                patch.install(edits)
+        except BaseException as error:
+            edits.undo()
+            if isinstance(error, Exception):
+                return finding_from(error)
+            raise
+        self._edits[patch.id] = edits
+        return None

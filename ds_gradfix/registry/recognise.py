@@ -1,0 +1,55 @@
+"""Judge the installed code: it has a patch's fault, it holds the fix, or it is unknown."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from .lazy import loaded
+from .patch import Patch, Shared
+from .seam import Handler
+from .states import Conflict, Declined, NotNeeded, Unrecognised
+
+
+class Verdict(enum.Enum):
+    FAULTY = "faulty"
+    FIXED = "fixed"
+    UNKNOWN = "unknown"
+
+
+class Finding(NamedTuple):
+    verdict: Verdict
+    reason: str = ""
+    is_conflict: bool = False  # it is unknown because another package has replaced it
+
+
+def finding_from(error: Exception) -> Finding:
+    if not isinstance(error, Declined):
+        return Finding(Verdict.UNKNOWN, f"examining it raised {type(error).__name__}: {error}")
+    verdict = Verdict.FIXED if isinstance(error, NotNeeded) else Verdict.UNKNOWN
+    return Finding(verdict, str(error), isinstance(error, Conflict))
+
+
+def recognise(patch: Patch) -> Finding:
+    """Changes nothing. Faulty also means that all of the patch's handlers can be put in place."""
+    try:
+        for part in patch.parts:
+            if part.probe is not None:
+                part.probe()
+            handlers_for_this_release(part)
+    except Exception as error:
+        return finding_from(error)
+    return Finding(Verdict.FAULTY)
+
+
+def handlers_for_this_release(part: Patch | Shared) -> list[Handler]:
+    """With their functions loaded. Raises `Unrecognised` if a seam that is not optional is missing."""
+    found = []
+    for handler in part.handlers:
+        seam = handler.seam
+        if (seam.optional and not seam.exists()) or (handler.needed is not None and not handler.needed()):
+            continue
+        if not seam.exists():
+            raise Unrecognised(f"{seam.path} does not exist")
+        found.append(handler._replace(function=loaded(handler.function)))
+    return found

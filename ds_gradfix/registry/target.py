@@ -1,0 +1,76 @@
+"""An upstream function, named by a string so that naming it imports nothing."""
+
+from __future__ import annotations
+
+import importlib
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+from . import shape
+from .states import Unrecognised
+
+
+class Target:
+    """`path` is "package.module:function" or "package.module:Class.method"."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._module, _, inside = path.partition(":")
+        *self._classes, self.name = inside.split(".")
+        self._as_probed: list[FunctionType] = []
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.path!r})"
+
+    def owner(self) -> Any:
+        """The module or class that holds the function."""
+        try:
+            found: Any = importlib.import_module(self._module)
+            for name in self._classes:
+                found = getattr(found, name)
+        except (ImportError, AttributeError) as error:
+            raise Unrecognised(f"{self.path} does not exist: {error}") from None
+        return found
+
+    def exists(self) -> bool:
+        try:
+            return callable(getattr(self.owner(), self.name, None))
+        except Unrecognised:
+            return False
+
+    def own_code(self) -> list[FunctionType]:
+        """The framework's own layers of the function, outermost first, without anybody's wrappers."""
+        self._as_probed = shape.own_layers(self.owner(), self.name)
+        return self._as_probed
+
+    def words(self) -> set[str]:
+        """The attributes, globals, variables, keywords and strings that the framework's own code uses."""
+        return shape.words_of(self.own_code())
+
+    def parameters(self) -> list[str]:
+        return shape.parameters_of(self.own_code())
+
+    def used(self, word: str) -> bool:
+        """For handlers: whether the code used the word when a probe last read it."""
+        return word in shape.words_of(self._as_probed or self.own_code())
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """For handlers: the arguments of a call, where their positions differ between releases."""
+        return dict(zip(shape.parameters_of(self._as_probed or self.own_code()), args), **kwargs)
+
+    def try_on(self, **attributes: Any) -> Callable[..., Any]:
+        """The framework's own method, bound to a stand-in for its object, to try it on a tiny input."""
+        return MethodType(self.own_code()[-1], SimpleNamespace(**attributes))
+
+    def expect(
+        self,
+        *,
+        uses: Iterable[str] = (),
+        lacks: Iterable[str] = (),
+        takes: Iterable[str] = (),
+        starts_with: Sequence[str] = (),
+    ) -> None:
+        """Raise `Unrecognised` unless it has this shape. `starts_with` is for parameters passed on by position."""
+        shape.expect(self.owner(), self.name, uses=uses, lacks=lacks, takes=takes)
+        if self.parameters()[: len(starts_with)] != list(starts_with):
+            raise Unrecognised(f"the parameters of {self.name} do not start with {', '.join(starts_with)}")

@@ -1,0 +1,66 @@
+"""The parts of DeepSpeed's engine that the patches use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Engine(Protocol):
+    module: torch.nn.Module
+    optimizer: Any  # the client's, or one of the wrappers in `optimizers`
+    basic_optimizer: torch.optim.Optimizer | None
+    param_names: dict[torch.Tensor, str]
+    mpu: Any
+    device: torch.device
+    global_rank: int
+    dp_world_size: int
+    seq_data_parallel_group: torch.distributed.ProcessGroup | None
+    pipeline_parallelism: bool
+    micro_steps: int
+    enable_backward_allreduce: bool
+    communication_data_type: torch.dtype
+    timers: Callable[[str], Any]
+
+    # From 0.16.0:
+    inside_no_sync_ctxt: bool
+    scale_wrt_gas: bool | None  # overrides the argument of `backward`; up to 0.18.2
+
+    # From 0.18.3:
+    _scale_wrt_gas: bool
+    _running_engine_backward: bool
+    _support_torch_style_backward: bool
+    _manual_backward_expected: bool
+
+    def gradient_accumulation_steps(self) -> int: ...
+    def is_gradient_accumulation_boundary(self) -> bool: ...
+    def gradient_predivide_factor(self) -> float: ...
+    def gradient_clipping(self) -> float: ...
+    def loss_scale(self) -> float: ...
+    def fp16_enabled(self) -> bool: ...
+    def bfloat16_enabled(self) -> bool: ...
+    def torch_autocast_enabled(self) -> bool: ...
+    def amp_enabled(self) -> bool: ...
+    def eigenvalue_enabled(self) -> bool: ...
+    def zero_optimization(self) -> bool: ...
+    def zero_optimization_stage(self) -> int: ...
+    def wall_clock_breakdown(self) -> bool: ...
+    def _scale_loss_by_gas(self, loss: torch.Tensor) -> torch.Tensor: ...
+    def _backward_prologue(self) -> None: ...
+    def _backward_post_hook(self) -> None: ...
+
+
+class OutputHookManager(Protocol):
+    """From 0.18.3: holds the hooks on the outputs of one forward pass."""
+
+    preprocess_done: bool
+    preprocess_once_fn: Callable[[], None]
+    preprocess_per_tensor_fn: Callable[[torch.Tensor], torch.Tensor] | None
+
+
+def engine_of(manager: OutputHookManager) -> Engine | None:
+    """The engine whose outputs this manager hooks, or None if someone else is using the class."""
+    owner = getattr(manager.preprocess_per_tensor_fn, "__self__", None)
+    return owner if hasattr(type(owner), "_backward_prologue_per_tensor") else None
