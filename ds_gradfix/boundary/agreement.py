@@ -1,12 +1,12 @@
 """Check that every rank runs the same protocol, without sending anything that a rank without the plugin would misread.
 
-Ranks meet in the job's key-value store. `post` never blocks, so a patch can post before the framework's own start-up
-collectives and check after them: by then every rank that has the patch has posted, and the time limit can be short.
+Ranks meet in the job's key-value store. Posting never blocks, so a patch can post before the framework's own start-up
+collectives and `check` after them: by then every rank that has the patch has posted, and the time limit can be short.
+Anywhere else a silent rank may only be slow, so `wait` first, which has no limit of ours.
 """
 
 from __future__ import annotations
 
-import collections
 import math
 import os
 import time
@@ -15,10 +15,12 @@ from typing import Any, Sequence
 import torch.distributed as dist
 
 from ..errors import PeerError, SettingsError
+from ..log import say
+from .job import PerDefaultGroup, job_timeout
 
 DEFAULT_SECONDS = 10.0
+_SECONDS_BEFORE_NOTICE = 30.0
 _MOST_RANKS_NAMED = 16
-_rounds: collections.Counter[str] = collections.Counter()
 
 
 def time_limit(default: float = DEFAULT_SECONDS) -> float:
@@ -37,21 +39,68 @@ def _named(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
 
 
+class _Topic:
+    """The agreements of some ranks on one patch, within the life of one default group.
+
+    A new default group may find the old one's keys in its store, as under torchrun, and may have new members. So the
+    store, not the process, counts the groups that each rank has been in, and each gets a generation of keys.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.store: Any = dist.distributed_c10d._get_default_store()
+        self.rounds = 0
+        self._join_next()
+
+    def _join_next(self) -> None:
+        self._generation = self.store.add(f"{self._name}/joined/{dist.get_rank()}", 1)
+        self.store.add(f"{self._name}/opened/{self._generation}", 1)
+
+    def prefix(self) -> str:
+        # A rank is behind if it failed, in an earlier group, before it had posted anything.
+        while self.store.add(f"{self._name}/opened/{self._generation + 1}", 0):
+            self._join_next()
+        return f"{self._name}/{self._generation}"
+
+
+_topics: PerDefaultGroup[dict[str, _Topic]] = PerDefaultGroup(dict)
+
+
 class Agreement:
     """Creating one posts this rank's `statement`. All `ranks` must create theirs in the same order for a patch."""
 
     def __init__(self, patch_id: str, statement: str, ranks: Sequence[int] | None = None) -> None:
         self._patch_id, self._statement = patch_id, statement
         self._ranks = sorted(range(dist.get_world_size()) if ranks is None else ranks)
-        self._store: Any = dist.distributed_c10d._get_default_store()
         # torchrun keeps its store when it restarts the workers.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        topic = f"ds_gradfix/{attempt}/{patch_id}/{hash(tuple(self._ranks))}"
-        _rounds[topic] += 1
-        self._topic = f"{topic}/{_rounds[topic]}"
-        self._store.set(f"{self._topic}/rank/{dist.get_rank()}", statement)
-        for counter in (f"said/{statement}", "count", f"posted/{dist.get_rank()}"):
-            self._store.add(f"{self._topic}/{counter}", 1)
+        name, topics = f"ds_gradfix/{attempt}/{patch_id}/{hash(tuple(self._ranks))}", _topics()
+        if name not in topics:
+            topics[name] = _Topic(name)
+        self._topic, self._store = topics[name], topics[name].store
+        self._topic.rounds += 1
+        self._round, self._prefix = self._topic.rounds, ""
+        self._post()
+
+    def wait(self, purpose: str, group: Any = None) -> Agreement:
+        """Wait for every rank's statement for as long as the default group, or `group`, would wait in a collective.
+
+        `purpose` completes "has waited for rank 1 to ...", which is logged if the wait is long.
+        """
+        limit, start = job_timeout(group).total_seconds(), time.monotonic()
+        notice = time_limit(_SECONDS_BEFORE_NOTICE)
+        while missing := self._missing_at(start + min(notice, limit)):
+            if notice >= limit:
+                raise PeerError(
+                    f"{_named(missing)} did not {purpose} within {limit:g} s, the timeout of the process group "
+                    f"(ds_gradfix patch {self._patch_id}). Check that every rank is alive and has ds_gradfix turned on."
+                )
+            say(
+                f"{self._patch_id}: rank {dist.get_rank()} has waited {notice:g} s for {_named(missing)} to {purpose}, "
+                f"and will wait up to {limit:g} s, the timeout of the process group"
+            )
+            notice *= 4
+        return self
 
     def check(self, default_seconds: float = DEFAULT_SECONDS) -> None:
         """Raise `PeerError`, naming the ranks, unless all have posted the same statement within the time limit."""
@@ -70,20 +119,35 @@ class Agreement:
     def statements(self, default_seconds: float = DEFAULT_SECONDS) -> dict[int, str]:
         """What each rank has posted, for statements that may differ."""
         self._wait_for_all(default_seconds)
-        return {rank: self._store.get(f"{self._topic}/rank/{rank}").decode() for rank in self._ranks}
+        return {rank: self._store.get(f"{self._prefix}/rank/{rank}").decode() for rank in self._ranks}
+
+    def _post(self) -> None:
+        prefix = f"{self._topic.prefix()}/{self._round}"
+        if prefix != self._prefix:
+            self._prefix = prefix
+            self._store.set(f"{prefix}/rank/{dist.get_rank()}", self._statement)
+            for counter in (f"said/{self._statement}", f"posted/{dist.get_rank()}", "count"):
+                self._store.add(f"{prefix}/{counter}", 1)
 
     def _wait_for_all(self, default_seconds: float) -> None:
         seconds = time_limit(default_seconds)
-        deadline, pause = time.monotonic() + seconds, 0.001
-        while self._read("count") < len(self._ranks):
-            late = time.monotonic() > deadline
-            if late and (missing := [rank for rank in self._ranks if not self._read(f"posted/{rank}")]):
-                raise PeerError(
-                    f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
-                    "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is slow."
-                )
+        if missing := self._missing_at(time.monotonic() + seconds):
+            raise PeerError(
+                f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
+                "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is slow."
+            )
+
+    def _missing_at(self, deadline: float) -> list[int]:
+        """Return as soon as all ranks have posted, or else at the deadline."""
+        pause = 0.001
+        while True:
+            self._post()
+            if self._read("count") >= len(self._ranks):
+                return []
+            if time.monotonic() > deadline:
+                return [rank for rank in self._ranks if not self._read(f"posted/{rank}")]
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
 
     def _read(self, counter: str) -> int:
-        return int(self._store.add(f"{self._topic}/{counter}", 0))
+        return int(self._store.add(f"{self._prefix}/{counter}", 0))

@@ -1,0 +1,41 @@
+"""The job's default process group: state that must end with it, and how long it lets a rank wait."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import weakref
+from typing import Any, Callable, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+
+State = TypeVar("State")
+
+
+class PerDefaultGroup(Generic[State]):
+    """Call it for the state of the current default group, which `create` makes at the first call.
+
+    A process can destroy that group and join another, where the same ranks are other processes.
+    """
+
+    def __init__(self, create: Callable[[], State]) -> None:
+        self._create = create
+        self._states: weakref.WeakKeyDictionary[Any, State] = weakref.WeakKeyDictionary()
+
+    def __call__(self) -> State:
+        world = dist.distributed_c10d._get_default_group()
+        if world not in self._states:
+            self._states[world] = self._create()
+        return self._states[world]
+
+
+def job_timeout(group: Any = None) -> datetime.timedelta:
+    """The longest wait that the default group, or `group`, allows. Torch's default for a backend that does not say."""
+    timeouts = []
+    for each in (dist.group.WORLD, group or dist.group.WORLD):
+        for device in getattr(each, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                timeouts.append(each._get_backend(device).options._timeout)
+    longest: datetime.timedelta = max(timeouts, default=dist.constants.default_pg_timeout)
+    return longest
