@@ -1,5 +1,7 @@
 """Assertions that the regression tests share."""
 
+import types
+
 import pytest
 
 from ds_gradfix import State, activation
@@ -12,6 +14,14 @@ def require(framework):
     if not is_installed(framework.module):
         pytest.skip(f"{framework.name} is not installed")
     preload(framework)
+
+
+def forked(function, package):
+    """The function as if a fork of the package had defined it. Probes ignore what other packages put around theirs."""
+    namespace = {**function.__globals__, "__name__": f"{package}.fork"}
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    vars(copy).update(vars(function))
+    return copy
 
 
 def state_of(patch_id):

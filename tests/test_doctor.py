@@ -1,7 +1,6 @@
 """`ds-gradfix doctor`, on made-up installations and on configs as people save them."""
 
 import json
-import sys
 
 import pytest
 
@@ -67,19 +66,13 @@ COMMENTED = (
         FP16.encode("utf-16"),
         b"# caf\xe9\n" + FP16.encode(),
         COMMENTED,
+        COMMENTED.replace("\r\n", "\r"),
         "fp16: {\n  enabled: true\n}\ngradient_accumulation_steps: 4\n",
         '{"fp16": {"enabled": "true"}, "gradient_accumulation_steps": "4", "zero_optimization": null}',
     ],
 )
 def test_ways_to_save_one_config(diagnose, content):
-    pytest.importorskip("hjson")
     assert diagnose(content) == diagnose(FP16)
-
-
-def test_comments_need_no_hjson(diagnose, monkeypatch):
-    monkeypatch.setitem(sys.modules, "hjson", None)
-    assert diagnose(COMMENTED) == diagnose(FP16)
-    assert "install the hjson package" in diagnose("fp16: {}")[1]
 
 
 def test_accelerate_files(diagnose, tmp_path):
@@ -100,7 +93,7 @@ def test_accelerate_files(diagnose, tmp_path):
         ("c.json", "[1]", "is an object, not a list"),
         ("c.json", b"PK\x03\x04\0\0", "not a text file"),
         ("c.json", '{"a": 1, "a": 2}', "'a' stands twice"),
-        ("c.json", '{"a":' * 100_000, "line 1, column 321: nested more than 64 deep"),
+        ("c.json", '{"a":' * 100_000, "nested too deeply"),
         ("c.json", " " * (2 << 20), "too large"),
         ("c.json", '{"fp16": true}', "fp16 must be an object"),
         ("c.json", '{"zero_optimization": {"stage": 7}}', "zero_optimization.stage must be 0, 1, 2, 3"),

@@ -4,7 +4,7 @@ import functools
 import sys
 
 import pytest
-from support import require, state_of
+from support import forked, require, state_of
 
 from ds_gradfix import State, activation
 from ds_gradfix.fixes import DEEPSPEED
@@ -16,8 +16,6 @@ from ds_gradfix.verify.trial import STOCK, on_ranks
 
 PATCHES = {patch.id: patch for patch in discover(DEEPSPEED) if patch.id.startswith(("engine-", "pipeline-"))}
 FIXTURES = {fixture.name: fixture for fixture in fixtures_of(DEEPSPEED)}
-# Their fixes cannot be told from the names in the code, so these are applied, and must then change nothing.
-INERT = {"engine-hook-none", "engine-fp16-fused-step", "engine-bf16-resume"}
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +51,7 @@ def test_fixed_code_under_an_affected_number(patch):
     def renumber():
         sys.modules["deepspeed"].__version__ = f"{number}+0123abc"
 
-    state = before_and_after(patch, fixture, renumber)
-    assert state is State.NOT_NEEDED or (state is State.APPLIED and patch.id in INERT)
+    assert before_and_after(patch, fixture, renumber) is State.NOT_NEEDED
 
 
 # Upstream has released no fix for the rest. These stand-ins mend the installed code as a fork might.
@@ -82,14 +79,14 @@ def run_the_prologue_in_backward():
         self._backward_prologue()
         return stock(self, loss, **options)
 
-    DeepSpeedEngine.backward = backward
+    DeepSpeedEngine.backward = forked(backward, "deepspeed")
 
 
 def take_no_first_step():
     from deepspeed.runtime.fp16 import fused_optimizer, unfused_optimizer
 
     for kind in (fused_optimizer.FP16_Optimizer, unfused_optimizer.FP16_UnfusedOptimizer):
-        kind.initialize_optimizer_states = lambda self: None
+        kind.initialize_optimizer_states = forked(lambda self: None, "deepspeed")
 
 
 def unscale_by_the_old_scale():
@@ -130,7 +127,7 @@ def divide_at_the_parameters():
 @pytest.mark.parametrize(
     ("patch_id", "fixture", "build", "state"),
     [
-        ("engine-fp16-loss-scale", "fp16_static_scale", scale_the_fp16_loss, State.NOT_NEEDED),
+        ("engine-fp16-loss-scale", "fp16_static_scale", scale_the_fp16_loss, State.APPLIED),
         ("engine-backward-prologue", "bf16_sums_bare_module", run_the_prologue_in_backward, State.NOT_NEEDED),
         ("engine-fp16-first-step", "fp16_adam", take_no_first_step, State.NOT_NEEDED),
         ("engine-fp16-scale-growth", "fp16_growing_scale", unscale_by_the_old_scale, State.APPLIED),

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_proves, assert_right, state_of
+from support import assert_proves, assert_right, forked, state_of
 from torch.utils.checkpoint import checkpoint
 
 import ds_gradfix
@@ -153,7 +153,7 @@ def test_a_receive_that_restores_the_flag_is_left_alone():
         def recv_from(tensor_meta, stock=comm.recv_from):
             return comm.xm.all_reduce(stock(tensor_meta)).requires_grad_(tensor_meta.requires_grad)
 
-        comm.recv_from = recv_from
+        comm.recv_from = forked(recv_from, "neuronx_distributed")
         ds_gradfix.apply()
         return state_of("neuron-recv-requires-grad").state
 

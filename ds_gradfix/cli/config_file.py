@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
-import re
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -12,17 +11,15 @@ from ..errors import SettingsError
 
 MAX_BYTES = 1 << 20
 MAX_YAML_BYTES = 1 << 16  # PyYAML is slow
-MAX_DEPTH = 64
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'
-_COMMENT = r"#[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z)"
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def read_config(path: Path) -> Mapping[str, Any]:
     text = _read_text(path)
-    if path.suffix.lower() in (".yaml", ".yml") or re.search(r"^compute_environment:", text, re.M):
-        return _from_accelerate(path, text)
-    return _parse_config(path, text)
+    is_yaml = path.suffix.lower() in (".yaml", ".yml") or "\ncompute_environment:" in f"\n{text}"
+    try:
+        return _from_accelerate(path, text) if is_yaml else _parse_config(path, text)
+    except RecursionError:
+        raise SettingsError(f"{path}: nested too deeply") from None
 
 
 def _read_text(path: Path) -> str:
@@ -33,73 +30,38 @@ def _read_text(path: Path) -> str:
         raise SettingsError(f"{path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_BYTES:
         raise SettingsError(f"{path}: too large for a config; the limit is {MAX_BYTES} bytes")
-    try:
-        text = data.decode(_ENCODINGS.get(data[:2], "utf-8-sig"))
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # only comments and names can differ, and neither matters here
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     if "\0" in text:
-        raise SettingsError(f"{_place(path, text, text.index(chr(0)))}: not a text file (it holds a zero byte)")
+        raise SettingsError(f"{path}: not a text file (it holds a zero byte)")
     if not text.strip():
         raise SettingsError(f"{path}: the file is empty")
-    depth = 0
-    for token in re.finditer(rf"{_STRING}|{_COMMENT}|[\[\]{{}}]", text, re.S):
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if depth > MAX_DEPTH:
-            raise SettingsError(f"{_place(path, text, token.start())}: nested more than {MAX_DEPTH} deep")
     return text
 
 
-def _place(path: Path, text: str, offset: int) -> str:
-    line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-    return f"{path}, line {line}, column {column}"
-
-
-def _as_strict_json(text: str) -> str:
-    """Blank out comments and trailing commas, keeping every position."""
-    for pattern in (_COMMENT, r",(?=\s*[\]}])"):
-        text = re.sub(rf"({_STRING})|{pattern}", lambda m: m[1] or re.sub(r"[^\n]", " ", m[0]), text, flags=re.S)
-    return text
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.60} stands twice in one object, which DeepSpeed rejects")
+        found[key] = value
+    return found
 
 
 def _parse_config(path: Path, text: str) -> Mapping[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise SettingsError(f"{path}: the key {key!r:.60} stands twice in one object, which DeepSpeed rejects")
-            found[key] = value
-        return found
+    """With the parser that DeepSpeed uses."""
+    import hjson
 
     try:
-        try:
-            config = json.loads(_as_strict_json(text), object_pairs_hook=without_repeats)
-        except json.JSONDecodeError as error:
-            config = _parse_hjson(path, text, error, without_repeats)
-    except RecursionError:
-        raise SettingsError(f"{path}: nested too deeply") from None
-    except SettingsError:
-        raise
-    except (ValueError, OverflowError) as error:  # a number that Python will not convert
+        config = hjson.loads(text, object_pairs_hook=_without_repeats)
+    except hjson.HjsonDecodeError as error:
+        raise SettingsError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except IndexError:  # hjson runs off the end of some files
+        raise SettingsError(f"{path}, line {len(text.splitlines())}: the file ends too early") from None
+    except (ValueError, OverflowError) as error:  # a repeated key, or a number that Python will not convert
         raise SettingsError(f"{path}: {error}") from None
     if not isinstance(config, dict):
         raise SettingsError(f"{path}, line 1: a DeepSpeed config is an object, not a {type(config).__name__}")
     return config
-
-
-def _parse_hjson(path: Path, text: str, json_error: json.JSONDecodeError, pairs_hook: Any) -> Any:
-    """DeepSpeed reads configs with hjson, so it is installed wherever DeepSpeed is."""
-    try:
-        import hjson
-    except ImportError:
-        place = _place(path, text, json_error.pos)
-        raise SettingsError(f"{place}: {json_error.msg}. If this is hjson, install the hjson package") from None
-    try:
-        return hjson.loads(text, object_pairs_hook=pairs_hook)
-    except hjson.HjsonDecodeError as error:
-        raise SettingsError(f"{_place(path, text, min(error.pos, len(text)))}: {error.msg}") from None
-    except IndexError:  # hjson runs off the end of some files
-        raise SettingsError(f"{_place(path, text, len(text))}: the file ends too early") from None
 
 
 def _from_accelerate(path: Path, text: str) -> Mapping[str, Any]:
@@ -136,13 +98,9 @@ def _parse_yaml(path: Path, text: str) -> Any:
     if len(text) > MAX_YAML_BYTES:
         raise SettingsError(f"{path}: too large for an accelerate config; the limit is {MAX_YAML_BYTES} bytes")
     try:
-        # Aliases of aliases can make a small file expand without bound.
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 16:
-            raise SettingsError(f"{path}: too many aliases for an accelerate config")
         return yaml.safe_load(text)
-    except RecursionError:
-        raise SettingsError(f"{path}: nested too deeply") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = _place(path, text, mark.index) if mark else path
-        raise SettingsError(f"{place}: {getattr(error, 'problem', None) or error}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        raise SettingsError(f"{path}, line {mark.line + 1}, column {mark.column + 1}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SettingsError(f"{path}: {error}") from None

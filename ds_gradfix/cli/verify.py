@@ -25,6 +25,8 @@ class Row(NamedTuple):
     skipped: str = ""
     stock: Verdict | None = None
     patched: Verdict | None = None
+    is_needed: bool = True
+    is_broken: bool = False  # its framework is installed, and failed to import
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +42,22 @@ def main(options: argparse.Namespace) -> int:
         frameworks = activation.REGISTRY.frameworks
         rows = _run([row for framework in frameworks for row in _plan(framework, ids, device, gpus)], device)
     wrong = [row for row in rows if row.patched and not row.patched.right]
+    gap = _why_unverified(rows)
     if options.json:
-        print(json.dumps({"device": device, "ok": not wrong, "results": [_as_json(row) for row in rows]}, indent=2))
+        results = [_as_json(row) for row in rows]
+        print(json.dumps({"device": device, "ok": not (wrong or gap), "results": results}, indent=2))
     else:
         print(_as_text(rows, wrong, device))
-    return int(bool(wrong))
+    if gap:
+        print(f"ds-gradfix: not verified: {gap}", file=sys.stderr)
+    return 1 if wrong else 3 if gap else 0
+
+
+def _why_unverified(rows: list[Row]) -> str:
+    if broken := [row for row in rows if row.is_broken]:
+        return broken[0].skipped
+    needed = [row for row in rows if row.is_needed]
+    return f"no fixture could run: {needed[0].skipped}" if needed and not any(row.patched for row in needed) else ""
 
 
 def _choose_device(wanted: str) -> tuple[str, int]:
@@ -63,7 +76,9 @@ def _plan(framework: Framework, ids: Sequence[str], device: str, gpus: int) -> I
     if not patches or (not ids and not is_installed(framework.module)):
         return
     if problem := _load(framework, device):
-        yield from (Row(patch.id, framework, skipped=problem) for patch in patches)
+        yield from (
+            Row(patch.id, framework, skipped=problem, is_broken=is_installed(framework.module)) for patch in patches
+        )
         return
     for patch in patches:
         yield from _plan_patch(framework, patch, bool(ids), device, gpus)
@@ -85,8 +100,8 @@ def _load(framework: Framework, device: str) -> str:
 def _plan_patch(framework: Framework, patch: Patch, named: bool, device: str, gpus: int) -> Iterator[Row]:
     """A patch that is needed but off is run all the same: that the job is still wrong is the finding."""
     status = next(row for row in activation.REGISTRY.status([framework]) if row.id == patch.id)
-    if status.state is State.NOT_NEEDED or why_unaffected(framework, patch):
-        yield from [Row(patch.id, framework, skipped=f"not needed: {status.reason}")] if named else []
+    if status.state is State.NOT_NEEDED or (status.state is not State.APPLIED and why_unaffected(framework, patch)):
+        yield from [Row(patch.id, framework, skipped=f"not needed: {status.reason}", is_needed=False)] if named else []
         return
     for fixture in fixtures_of(framework):
         if fixture.proves == patch.id and may_hold(fixture.fails_on, status.version):

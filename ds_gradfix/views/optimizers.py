@@ -32,6 +32,7 @@ class Bf16Optimizer(Protocol):
     fp32_groups_gradients: list[list[torch.Tensor]]
     fp32_groups_gradients_flat: list[torch.Tensor]
     fp32_groups_has_gradients: list[list[bool]]
+    _global_grad_norm: float
 
     def backward_epilogue(self) -> None: ...
 

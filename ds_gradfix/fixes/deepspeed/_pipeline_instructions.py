@@ -16,7 +16,7 @@ from ...registry import Conflict, Edits, shape
 from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect
 from ._pipeline_shortcuts import install_shortcuts, may_read_sent_outputs, replayed
 from ._pipeline_start import agree_at_start
-from .pipeline_checkpoint import ADAPTED
+from .pipeline.state import CHECKPOINTS_ADAPTED
 
 Original = Callable[..., Any]
 # instruction: DeepSpeed's method, ours, and the timer that DeepSpeed reports for it
@@ -116,7 +116,7 @@ class Instructions:
         crossing = self._crossing(engine)
         crossing.forward(engine, buffer_id, functools.partial(original, engine, buffer_id))
         module = engine.module
-        if module.activation_checkpoint_interval > 0 and not vars(module).pop(ADAPTED, False):
+        if module.activation_checkpoint_interval > 0 and not CHECKPOINTS_ADAPTED.of(module):
             _refuse_untrained_checkpoint(engine, buffer_id)
         if _turns_around(engine):
             outputs = engine.pipe_buffers["outputs"]

@@ -9,15 +9,22 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ...errors import BoundaryError
-from ...registry import Edits, Patch
-from ._pipeline import chunk, intercepted, is_last_stage, of_this_micro_batch, pipeline_module, stage, stage_module
-
-Task = Callable[[Any], Any]
-# Kept on the model. One that was traced before the patch has no declarations, and behaves as stock does.
-_DECLARED, _TRAINED_TIES = "_gradfix_declared", "_gradfix_trained_ties"
+from ...registry import Field, Handler, Original, Patch
+from ...views.neuron import PipelineModel, chunk, intercepted, is_last_stage, of_this_micro_batch, stage, stage_module
+from . import seams
 
 
-def _tied_weights(model: Any) -> dict[str, Any]:
+def _probe() -> None:
+    seams.expect_a_pipeline()
+    seams.CREATE_SCHEDULE.expect(uses=["train_scheduler"])
+    seams.RECEIVE_INPUTS.expect(uses=["shape_traced"])
+    seams.SEND_OUTPUTS.expect(uses=["shape_traced", "send_op"])
+    seams.RECEIVE_GRADIENTS.expect(uses=["mb_to_outputs_for_grads", "recv_op"])
+    seams.BACKWARD.expect(uses=["mb_to_outputs_for_grads"])
+    seams.SEND_GRADIENTS.expect(uses=["mb_to_inputs_for_grads", "send_op"])
+
+
+def _tied_weights(model: PipelineModel) -> dict[str, Any]:
     by_hand = vars(model).get("manually_shared_weights", {})
     weights = {name: getattr(layer, path) for name, (_, (layer, path)) in by_hand.items()}
     if model.shared_weights_name_to_pg:
@@ -26,20 +33,20 @@ def _tied_weights(model: Any) -> dict[str, Any]:
     return weights
 
 
-def _note_tied_weights(original: Task, model: Any) -> Any:
+def _note_tied_weights(original: Original, model: PipelineModel) -> Any:
     """At partitioning, every rank still holds the whole model, so they all see the same flag."""
-    vars(model)[_TRAINED_TIES] = [name for name, weight in _tied_weights(model).items() if weight.requires_grad]
+    _TRAINED_TIES.set(model, [name for name, weight in _tied_weights(model).items() if weight.requires_grad])
     return original(model)
 
 
-def _receive_inputs(original: Task, model: Any) -> Any:
+def _receive_inputs(original: Original, model: PipelineModel) -> Any:
     if not model.shape_traced:
-        vars(model).setdefault(_DECLARED, {})[chunk(model)] = []
+        _DECLARED.of(model)[chunk(model)] = []
     return original(model)
 
 
-def _send_outputs(original: Task, model: Any) -> Any:
-    declared = vars(model).get(_DECLARED, {}).get(chunk(model))
+def _send_outputs(original: Original, model: PipelineModel) -> Any:
+    declared = _DECLARED.of(model).get(chunk(model))
     if declared is None or (model.shape_traced and not model.training):
         return original(model)
     sent: list[bool] = []
@@ -60,13 +67,13 @@ def _send_outputs(original: Task, model: Any) -> Any:
     return result
 
 
-def _skip(model: Any) -> None:
+def _skip(model: PipelineModel) -> None:
     if vars(model).get("should_graph_break"):  # XLA's graphs must still end where the schedule says
         model._mark_step()
 
 
-def _run_unless_frozen(original: Task, model: Any) -> Any:
-    if _DECLARED not in vars(model) or is_last_stage(model):
+def _run_unless_frozen(original: Original, model: PipelineModel) -> Any:
+    if not _DECLARED.of(model) or is_last_stage(model):
         return original(model)
     if of_this_micro_batch(model, model.mb_to_outputs_for_grads):
         return original(model)
@@ -79,43 +86,38 @@ def _run_unless_frozen(original: Task, model: Any) -> Any:
         )
     # The other holders of a tied weight would wait for this stage in their all-reduce.
     tied = _tied_weights(model)
-    if frozen := [name for name in vars(model).get(_TRAINED_TIES, tied) if not tied[name].requires_grad]:
+    if frozen := [name for name in _TRAINED_TIES.of(model) if not tied[name].requires_grad]:
         raise BoundaryError(
             f"{frozen[0]} is frozen on stage {stage(model)}, but is tied to another stage that may still train it. "
             "Freeze it, with ds_gradfix on, before the model is partitioned."
         )
+    PATCH.acted()
     return _skip(model)
 
 
-def _send_gradients_if_any(original: Task, model: Any) -> Any:
-    if _DECLARED in vars(model) and not of_this_micro_batch(model, model.mb_to_inputs_for_grads):
+def _send_gradients_if_any(original: Original, model: PipelineModel) -> Any:
+    if _DECLARED.of(model) and not of_this_micro_batch(model, model.mb_to_inputs_for_grads):
         return _skip(model)
     return original(model)
-
-
-def install(edits: Edits) -> None:
-    from ...registry.shape import expect
-
-    model_class = pipeline_module("model").NxDPPModel
-    tasks = {
-        "create_schedule": (_note_tied_weights, ["train_scheduler"]),
-        "_fwd_preprocess_task": (_receive_inputs, ["shape_traced"]),
-        "_fwd_postprocess_task": (_send_outputs, ["shape_traced", "send_op"]),
-        "_bwd_preprocess_task": (_run_unless_frozen, ["mb_to_outputs_for_grads", "recv_op"]),
-        "_bwd_step_task": (_run_unless_frozen, ["mb_to_outputs_for_grads"]),
-        "_bwd_postprocess_task": (_send_gradients_if_any, ["mb_to_inputs_for_grads", "send_op"]),
-    }
-    for name, (_, uses) in tasks.items():
-        expect(model_class, name, uses=uses)
-    for name, (handler, _) in tasks.items():
-        edits.wrap(model_class, name, handler)
 
 
 PATCH = Patch(
     id="neuron-frozen-stage",
     fault="a pipeline crashes when its first stage has nothing to train",
     affected="",
-    install=install,
     requires=("neuron-recv-requires-grad", "neuron-single-output"),
     only_if="the model is a pipeline, and every parameter of its first stage is frozen",
+    probe=_probe,
+    handlers=(
+        Handler(seams.CREATE_SCHEDULE, _note_tied_weights),
+        Handler(seams.RECEIVE_INPUTS, _receive_inputs),
+        Handler(seams.SEND_OUTPUTS, _send_outputs),
+        Handler(seams.RECEIVE_GRADIENTS, _run_unless_frozen),
+        Handler(seams.BACKWARD, _run_unless_frozen),
+        Handler(seams.SEND_GRADIENTS, _send_gradients_if_any),
+    ),
 )
+# By chunk. A model that was traced before the patch has no declarations, and behaves as stock does.
+_DECLARED: Field[dict[int | None, list[bool]]] = Field(PATCH.id, lambda model: {})
+# For a model that was partitioned before the patch, any tied weight may be trained elsewhere.
+_TRAINED_TIES = Field(PATCH.id, lambda model: list(_tied_weights(model)))

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from ...errors import BoundaryError
-from ...registry import Edits, Patch
-from ._pipeline import of_this_micro_batch, pipeline_module, stage
+from ...registry import Handler, Original, Patch
+from ...views.neuron import PipelineModel, of_this_micro_batch, stage
+from . import seams
 
 
-def _cut(model: Any, cause: str) -> BoundaryError:
+def _probe() -> None:
+    seams.expect_a_pipeline()
+    seams.SEND_GRADIENTS.expect(uses=["mb_to_inputs_for_grads", "Backward sending grads, but get None"])
+
+
+def _cut(model: PipelineModel, cause: str) -> BoundaryError:
     return BoundaryError(
         f"stage {stage(model)} has no gradient to send back, because the autograd graph was cut: {cause}. "
         "Zeros in its place would leave the earlier stages untrained."
     )
 
 
-def _send_gradients(original: Callable[..., Any], model: Any) -> Any:
+def _send_gradients(original: Original, model: PipelineModel) -> Any:
     inputs = of_this_micro_batch(model, model.mb_to_inputs_for_grads)
     for position, tensor in enumerate(inputs):
         if not tensor.requires_grad:
@@ -27,24 +33,17 @@ def _send_gradients(original: Callable[..., Any], model: Any) -> Any:
     if unused and len(unused) == len(inputs):
         raise _cut(model, "backward reached none of its inputs; look for detach(), no_grad() or a bare collective")
     for tensor in unused:
+        PATCH.acted()
         tensor.grad = tensor.new_zeros(tensor.shape)
     return original(model)
-
-
-def install(edits: Edits) -> None:
-    from ...registry.shape import expect
-
-    model_class = pipeline_module("model").NxDPPModel
-    uses = ["mb_to_inputs_for_grads", "Backward sending grads, but get None"]
-    expect(model_class, "_bwd_postprocess_task", uses=uses)
-    edits.wrap(model_class, "_bwd_postprocess_task", _send_gradients)
 
 
 PATCH = Patch(
     id="neuron-unused-input",
     fault="backward crashes when a stage ignores one of the differentiable tensors that it receives",
     affected="",
-    install=install,
     requires=("neuron-single-output",),
     only_if="the model is a pipeline, and the loss does not depend on some tensor that crosses between stages",
+    probe=_probe,
+    handlers=(Handler(seams.SEND_GRADIENTS, _send_gradients),),
 )

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import MutableMapping
 from typing import Any, Callable
 
 import torch
 from torch import nn
 
+from ...containers import replaced
 from ._collectives import ReduceInBackward, needs_gradient
 
 _uncompiled = getattr(torch, "_disable_dynamo", lambda function: function)
@@ -41,39 +39,7 @@ class Entry:
     def _enter(self, args: Any, kwargs: Any) -> Any:
         if self.first is not None:
             self.first(self.module)
-        return self._entered((args, kwargs), {})
+        return replaced((args, kwargs), torch.Tensor, self._entered, seen={})
 
-    def _entered(self, value: Any, seen: dict[int, Any]) -> Any:
-        """`value` with its tensors replaced. A container that holds none stays the same object."""
-        if id(value) not in seen:
-            seen[id(value)] = value
-            if needs_gradient(value):
-                seen[id(value)] = ReduceInBackward.apply(value, self.divisor)
-            else:
-                items = [(key, item, self._entered(item, seen)) for key, item in _items(value)]
-                if changes := {key: new for key, old, new in items if new is not old}:
-                    seen[id(value)] = _changed(value, changes)
-        return seen[id(value)]
-
-
-def _items(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, (tuple, list)):
-        return list(enumerate(value))
-    if isinstance(value, MutableMapping):
-        return list(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
-
-
-def _changed(container: Any, changes: dict[Any, Any]) -> Any:
-    if isinstance(container, tuple):
-        items = [changes.get(index, item) for index, item in enumerate(container)]
-        return getattr(container, "_make", type(container))(items)
-    container = copy.copy(container)
-    for key, item in changes.items():
-        if isinstance(container, (list, MutableMapping)):
-            container[key] = item
-        else:
-            object.__setattr__(container, key, item)  # the dataclass may be frozen
-    return container
+    def _entered(self, tensor: torch.Tensor) -> torch.Tensor:
+        return ReduceInBackward.apply(tensor, self.divisor) if needs_gradient(tensor) else tensor

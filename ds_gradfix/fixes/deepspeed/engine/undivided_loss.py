@@ -25,7 +25,8 @@ def divide_first(patch: Patch, original: Original, engine: Engine, loss: Any, *a
     asked = seams.BACKWARD.by_name((engine, loss, *args), kwargs).get("scale_wrt_gas", True)
     if asked if override is None else override:
         loss = engine._scale_loss_by_gas(loss.float())
-        patch.changed_results(f"undivided micro-batches were {engine.gradient_accumulation_steps()} times too large")
+        size = f"the gradients of unreduced micro-batches were {engine.gradient_accumulation_steps()} times too large"
+        patch.changed_results(size, on_every_rank=not engine.pipeline_parallelism)  # only a last stage has the loss
     # Told not to, a build that holds the fix cannot divide again.
     engine.scale_wrt_gas = False
     try:

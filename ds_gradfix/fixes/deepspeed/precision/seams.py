@@ -15,7 +15,7 @@ UNFUSED_INIT = Seam(f"{UNFUSED}.__init__")
 UNFUSED_STEP = Seam(f"{UNFUSED}.step", order=("pipeline-fp16-clip", "engine-fp16-scale-growth"))
 UNFUSED_UPDATE_SCALE = Seam(f"{UNFUSED}._update_scale")
 UNFUSED_CREATE_STATE = Seam(f"{UNFUSED}.initialize_optimizer_states", optional=True)
-UNFUSED_UNSCALE = Seam(f"{UNFUSED}.unscale_and_clip_grads")
+UNFUSED_UNSCALE = Seam(f"{UNFUSED}.unscale_and_clip_grads", order=("pipeline-fp16-clip", "engine-fp16-loss-scale"))
 UNFUSED_LOAD = Seam(f"{UNFUSED}.load_state_dict")
 
 BF16_EPILOGUE = Seam(f"{BF16}.backward_epilogue")

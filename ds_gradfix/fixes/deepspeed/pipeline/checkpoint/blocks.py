@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import functools
 import inspect
-from types import SimpleNamespace
 from typing import Any, Callable, Sequence
 
 import torch
 
-from ...errors import GradfixError
+from .....containers import replaced
+from .....errors import GradfixError
+from .....registry import Original
+from .....views.pipeline import PipelineModule
+from ..state import CHECKPOINTS_ADAPTED
+from . import PATCH
 
 
-def checkpoint_block(module: Any, checkpoint: Callable[..., Any], layers: Callable[..., Any], *inputs: Any) -> Any:
+def with_adapted_checkpoints(original: Original, module: PipelineModule, *args: Any, **kwargs: Any) -> Any:
+    if module.activation_checkpoint_interval <= 0:
+        return original(module, *args, **kwargs)
+    CHECKPOINTS_ADAPTED.set(module, True)
+    # Swapped for the call only: the user chooses this function, and DeepSpeed tells its own apart by identity.
+    chosen = module.activation_checkpoint_func
+    module.activation_checkpoint_func = functools.partial(_checkpoint_block, module, chosen)
+    try:
+        return original(module, *args, **kwargs)
+    finally:
+        module.activation_checkpoint_func = chosen
+
+
+def _checkpoint_block(
+    module: PipelineModule, checkpoint: Callable[..., Any], layers: Callable[..., Any], *inputs: Any
+) -> Any:
     block = _Block(layers, inputs)
     arguments = list(block.inputs)
     # A reentrant checkpoint joins the graph only through its arguments.
@@ -26,49 +43,24 @@ def checkpoint_block(module: Any, checkpoint: Callable[..., Any], layers: Callab
     # torch's own reentrant checkpoint raises if it is left with no differentiable output.
     if str(getattr(checkpoint, "__module__", "")).startswith("deepspeed."):
         block.skip_unused(results)
+    if block.mends_a_gradient():
+        PATCH.changed_results("checkpointed layers that got no gradient now train", on_every_rank=False)
     outputs = block.outputs_from(results)
     if type(outputs) in (tuple, list):  # as DeepSpeed's checkpoints return them
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
     return outputs
 
 
-def _may_train(module: Any, layers: Callable[..., Any]) -> bool:
+def _may_train(module: PipelineModule, layers: Callable[..., Any]) -> bool:
     bounds = inspect.getclosurevars(layers).nonlocals if inspect.isfunction(layers) else {}
     functions = module.forward_funcs[bounds.get("start") : bounds.get("end")]
     # A plain function can reach any parameter of the stage.
-    owners = functions if all(isinstance(function, torch.nn.Module) for function in functions) else [module]
+    owners: list[Any] = functions if all(isinstance(function, torch.nn.Module) for function in functions) else [module]
     return any(parameter.requires_grad for owner in owners for parameter in owner.parameters())
 
 
 class _Gap:
     """Where a tensor was."""
-
-
-def _replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """`value` with each `kind` in it changed. A container that holds none stays the same object."""
-    if isinstance(value, kind):
-        return change(value)
-    old: dict[Any, Any]
-    if isinstance(value, (tuple, list)):
-        old = dict(enumerate(value))
-    elif isinstance(value, dict):
-        old = dict(value)
-    elif dataclasses.is_dataclass(type(value)):
-        old = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    elif isinstance(value, SimpleNamespace):
-        old = vars(value)
-    else:
-        return value
-    new = {key: _replaced(item, kind, change) for key, item in old.items()}
-    if all(new[key] is old[key] for key in old):
-        return value
-    if isinstance(value, (tuple, list)):
-        return getattr(type(value), "_make", type(value))(list(new.values()))
-    duplicate = copy.copy(value)
-    assign: Any = type(duplicate).__setitem__ if isinstance(value, dict) else object.__setattr__
-    for key, item in new.items():
-        assign(duplicate, key, item)
-    return duplicate
 
 
 def _hollowed(value: Any) -> tuple[Any, list[torch.Tensor]]:
@@ -78,12 +70,12 @@ def _hollowed(value: Any) -> tuple[Any, list[torch.Tensor]]:
         tensors.append(tensor)
         return _Gap()
 
-    return _replaced(value, torch.Tensor, take), tensors
+    return replaced(value, torch.Tensor, take), tensors
 
 
 def _filled(hollow: Any, tensors: Sequence[torch.Tensor]) -> Any:
     remaining = iter(tensors)
-    return _replaced(hollow, _Gap, lambda _: next(remaining))
+    return replaced(hollow, _Gap, lambda _: next(remaining))
 
 
 class _Block:
@@ -92,6 +84,8 @@ class _Block:
     def __init__(self, layers: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         self._layers = layers
         self._hollow_inputs, self.inputs = _hollowed(inputs)
+        bare = set(map(id, inputs))
+        self._has_nested_input = any(tensor.requires_grad and id(tensor) not in bare for tensor in self.inputs)
         self.training, self.anchored = torch.is_grad_enabled(), False
         self._has_run = self._reentrant = False
         self._hollow_outputs: Any = None
@@ -112,6 +106,10 @@ class _Block:
         # Autograd attaches the graph to the very objects that it gets, and one of them may be a cached buffer.
         fresh = first and self._reentrant
         return tuple(result.detach() if fresh or n in self._unused else result for n, result in enumerate(results))
+
+    def mends_a_gradient(self) -> bool:
+        """Whether a reentrant checkpoint of the bare layers would have lost one."""
+        return self._reentrant and (self.anchored or self._has_nested_input or any(self._complex))
 
     def skip_unused(self, results: Sequence[torch.Tensor]) -> None:
         """A result that gets no gradient would be given zeros, and zero times an infinite derivative is NaN."""

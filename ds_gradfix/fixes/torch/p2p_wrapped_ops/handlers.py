@@ -10,9 +10,10 @@ from typing import Any, Callable
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ...registry.shape import layers
+from ....registry import Original
+from ....registry.shape import layers
+from . import PATCH
 
-Check = Callable[[Any], None]
 _PEER_KEYWORDS = {"isend": "group_dst", "irecv": "group_src"}
 
 
@@ -37,25 +38,20 @@ def name_of(op: Any) -> str | None:
     return next((name for name, held in installed if name in beneath and any(op is f for f in layers(held))), None)
 
 
-def op_check(stock: Check) -> Check:
-    def check(op: Any) -> None:
-        if op is c10d.isend or op is c10d.irecv or name_of(op) is None:
-            stock(op)
-
-    return check
+def accept_wrapped(original: Original, op: Any) -> None:
+    if op is c10d.isend or op is c10d.irecv or name_of(op) is None:
+        original(op)
 
 
-def batch_check(stock: Check) -> Check:
-    def check(p2p_op_list: Any) -> None:
-        stock(p2p_op_list)
-        wrapped = [request for request in p2p_op_list if request.op is not c10d.isend and request.op is not c10d.irecv]
-        if wrapped:
-            _uncompiled(_relay)(wrapped)
-
-    return check
+def relay_wrapped(original: Original, p2p_op_list: Any) -> None:
+    original(p2p_op_list)
+    wrapped = [request for request in p2p_op_list if request.op is not c10d.isend and request.op is not c10d.irecv]
+    if wrapped:
+        _uncompiled(_relay)(wrapped)
 
 
 def _relay(requests: list[Any]) -> None:
+    PATCH.acted()
     for request, calls in collections.Counter(requests).items():
         request.op = _uncompiled(_Relay(request, calls).call)
 
@@ -91,6 +87,6 @@ class _Relay:
         return self.op(tensor, *args, **options)
 
 
-def describe(original: Callable[[Any], str], request: Any) -> str:
+def describe(original: Original, request: Any) -> str:
     """torch prints the operation's `__name__`, which a `partial` or a callable object lacks."""
     return original(request) if hasattr(request.op, "__name__") else object.__repr__(request)

@@ -1,0 +1,51 @@
+"""The parts of DeepSpeed's pipeline engine that the patches use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol
+
+from .engine import Engine
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Grid(Protocol):
+    def stage_to_global(self, stage_id: int) -> int: ...
+    def get_slice_parallel_group(self) -> torch.distributed.ProcessGroup: ...
+    def get_model_parallel_group(self) -> torch.distributed.ProcessGroup: ...
+
+
+class PipelineModule(Protocol):
+    num_stages: int
+    forward_funcs: list[Callable[..., Any]]
+    activation_checkpoint_interval: int
+    activation_checkpoint_func: Callable[..., Any]
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]: ...
+    def register_parameter(self, name: str, parameter: torch.nn.Parameter) -> None: ...
+    def topology(self) -> Any: ...
+    def get_tied_weights_and_groups(self) -> list[tuple[torch.nn.Parameter, torch.distributed.ProcessGroup]]: ...
+
+
+class PipelineEngine(Engine, Protocol):
+    module: PipelineModule
+    grid: Grid
+    stage_id: int
+    num_stages: int
+    pipe_buffers: dict[str, list[Any]]
+    grad_layer: Any  # the gradients for the next backward instruction
+    is_pipe_partitioned: bool
+    is_grad_partitioned: bool
+    using_bf16_optimizer: bool
+    _INSTRUCTION_MAP: dict[type, Callable[..., None]]
+
+    def is_first_stage(self) -> bool: ...
+    def is_last_stage(self) -> bool: ...
+
+
+class DualPipeEngine(PipelineEngine, Protocol):
+    """Each rank has two stages, or phases. The pipeline turns around on the last rank."""
+
+    def _is_last_rank(self) -> bool: ...
+    def _phase1_buffer(self, buffer_id: int) -> int: ...
