@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+pytest_plugins = ["toy_framework"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

@@ -1,72 +1,12 @@
-"""The registry's rules, on a toy framework."""
+"""The registry's rules for installing and undoing, on a toy framework."""
 
 import pickle
-import sys
-import types
 
-import pytest
+from toy_framework import SOURCE, STEP, patch, registry_of, states, times_ten, turn_off, without
 
-from ds_gradfix import PatchError, State
-from ds_gradfix.registry import Framework, NotNeeded, Patch, Registry, Selection, shape
-from ds_gradfix.registry.releases import may_hold
-
-TOY = Framework("toy", "toy", "unused", newest_tested="2.0")
-SOURCE = """
-def scale(x):
-    return x * FACTOR
-FACTOR = 2
-def with_defaults(x, function=scale, *, keyword=scale):
-    return function(x), keyword(x)
-class Engine:
-    def step(self):
-        return "stock"
-    @staticmethod
-    def static():
-        return "stock"
-    TABLE = {"step": step}
-class Child(Engine):
-    TABLE = {**Engine.TABLE}
-"""
-
-
-@pytest.fixture
-def module(monkeypatch):
-    def make(name, source):
-        made = types.ModuleType(name)
-        monkeypatch.setitem(sys.modules, name, made)
-        exec(source, vars(made))
-        return made
-
-    return make
-
-
-@pytest.fixture
-def toy(module):
-    return module("toy", SOURCE + "__version__ = '1.5'")
-
-
-def plus_one(edits):
-    toy = sys.modules["toy"]
-    shape.expect(toy, "scale", uses=["FACTOR"], takes=["x"])
-    edits.wrap(toy, "scale", lambda original, x: original(x) + 1)
-
-
-def patch(install=plus_one, id="plus-one", affected="", **options):
-    return Patch(id, "it is one too small", affected, install, **options)
-
-
-def registry_of(*patches, **selection):
-    registry = Registry([TOY], lambda name: name in sys.modules, lambda framework: list(patches))
-    registry.select(Selection(**selection))
-    return registry
-
-
-def states(registry):
-    return [row.state for row in registry.status()]
-
-
-def turn_off(registry):
-    registry.select(Selection(off_because="test"))
+from ds_gradfix import State
+from ds_gradfix.registry import Field, Handler, Seam, Selection, Shared
+from ds_gradfix.registry.records import drop_record
 
 
 def test_waits_for_the_import(module):
@@ -93,7 +33,7 @@ def test_aliases_and_defaults_are_patched_and_restored(toy, module):
 
 def test_tables_of_the_class_and_its_subclasses(toy):
     stock = toy.Engine.step
-    registry = registry_of(patch(lambda edits: edits.wrap(toy.Engine, "step", lambda original, self: "patched")))
+    registry = registry_of(patch(handlers=(Handler(STEP, lambda original, self: "patched"),)))
 
     class Late(toy.Engine):
         TABLE = toy.Engine.TABLE.copy()
@@ -108,11 +48,9 @@ def test_tables_of_the_class_and_its_subclasses(toy):
 
 
 def test_static_and_inherited_methods(toy):
-    def install(edits):
-        edits.wrap(toy.Engine, "static", lambda original: original().upper())
-        edits.wrap(toy.Child, "step", lambda original, self: original(self) + "!")
-
-    registry = registry_of(patch(install))
+    static = Handler(Seam("toy:Engine.static"), lambda original: original().upper())
+    inherited = Handler(Seam("toy:Child.step"), lambda original, self: original(self) + "!")
+    registry = registry_of(patch(handlers=(static, inherited)))
     toy.Engine.step = lambda self: "changed later"
     assert (toy.Engine().static(), toy.Child().step()) == ("STOCK", "changed later!")
     turn_off(registry)
@@ -122,12 +60,11 @@ def test_static_and_inherited_methods(toy):
 
 def test_a_failed_install_leaves_nothing(toy):
     def install(edits):
-        plus_one(edits)
         edits.set(toy, "extra", 1)
         raise KeyError("half-way")
 
     stock = toy.scale
-    (row,) = registry_of(patch(install)).status()
+    (row,) = registry_of(patch(install=install)).status()
     assert (row.state, toy.scale, hasattr(toy, "extra")) == (State.UNRECOGNISED, stock, False)
     assert "half-way" in row.reason
 
@@ -151,48 +88,18 @@ def test_layers_come_off_in_any_order(toy):
     assert toy.scale is stock
 
 
+def test_places_that_bypass_a_neighbours_wrapper_are_patched_too(toy, module):
+    module("profiler", "import toy\nfrom toy import scale\ntoy.scale = lambda x: scale(x) * 10")
+    registry = registry_of(patch())
+    assert (toy.scale(1), toy.with_defaults(1)) == (21, (3, 3))
+    turn_off(registry)
+    assert (toy.scale(1), toy.with_defaults(1)) == (20, (2, 2))
+
+
 def test_wraps_a_neighbours_wrapper(toy, module):
     module("profiler", "import toy\ndef wrap(f):\n return lambda *a: f(*a) * 10\ntoy.scale = wrap(toy.scale)")
     assert states(registry_of(patch())) == [State.APPLIED]
     assert toy.scale(1) == 21
-
-
-def test_a_replaced_target_is_a_conflict_that_names_the_other_party(toy, module):
-    module("rival.trainer", "import toy\ntoy.scale = lambda x: 0")
-    (row,) = registry_of(patch()).status()
-    assert row.state is State.CONFLICT
-    assert "rival.trainer" in row.reason
-
-
-def test_a_fork_is_unrecognised_and_an_error_when_strict(module):
-    module("toy", "def scale(x): return x + x")
-    assert states(registry_of(patch())) == [State.UNRECOGNISED]
-    with pytest.raises(PatchError, match=r"plus-one is unrecognised.*FACTOR"):
-        registry_of(patch(), strict=True)
-
-
-def test_a_patch_can_find_the_fix_in_place(toy):
-    def install(edits):
-        raise NotNeeded("fixed")
-
-    assert states(registry_of(patch(install), strict=True)) == [State.NOT_NEEDED]
-
-
-def test_a_patch_is_off_without_what_it_requires(toy):
-    patches = patch(), patch(id="second", requires=("plus-one",))
-    assert states(registry_of(*patches, disable=frozenset({"plus-one"}))) == [State.DISABLED] * 2
-
-
-def test_an_optional_patch_needs_enabling(toy):
-    assert states(registry_of(patch(default=False))) == [State.DISABLED]
-    assert states(registry_of(patch(default=False), enable=frozenset({"plus-one"}))) == [State.APPLIED]
-
-
-def test_a_newer_release_is_patched_if_recognised_and_says_so(toy):
-    toy.__version__ = "3.0"
-    (row,) = registry_of(patch(affected=">=1")).status()
-    assert (row.state, "untested" in row.reason) == (State.APPLIED, True)
-    assert states(registry_of(patch(affected="<3"))) == [State.NOT_NEEDED]
 
 
 def test_patched_functions_pickle(toy):
@@ -200,12 +107,61 @@ def test_patched_functions_pickle(toy):
     assert pickle.loads(pickle.dumps(toy.scale)) is toy.scale
 
 
-@pytest.mark.parametrize(
-    ("version", "held"),
-    [
-        *((version, True) for version in ("1.2", "1.2.0.dev3", "1.2rc1", "1.3+abc", "2.0.post1", "0.0.0", "odd", None)),
-        *((version, False) for version in ("1.1.9", "1.4.dev0", "1.4+abc", "2.1")),
-    ],
-)
-def test_release_ranges(version, held):
-    assert may_hold(">=1.2,<1.4 || ==2.0", version) is held
+def test_the_order_is_declared_and_owes_nothing_to_history(toy):
+    registry = registry_of(patch(), times_ten())
+    wrapper = toy.scale
+    for patch_id in ("plus-one", "times-ten"):
+        without(registry, patch_id)
+        without(registry)
+        assert (toy.scale(1), toy.scale) == (30, wrapper)
+
+
+def test_what_patches_share_stays_until_the_last_goes(toy):
+    shared = Shared("loud", (Handler(STEP, lambda original, self: original(self).upper()),))
+    registry = registry_of(patch(shares=(shared,)), times_ten(shares=(shared,)))
+    without(registry, "plus-one")
+    assert toy.Engine().step() == "STOCK"
+    without(registry, "plus-one", "times-ten")
+    assert toy.Engine().step() == "stock"
+
+
+def test_a_handler_is_left_out_where_the_release_lacks_or_does_not_need_it(toy):
+    absent, unneeded = Handler(Seam("toy:new", optional=True), print), Handler(STEP, print, needed=lambda: False)
+    assert states(registry_of(patch(handlers=(absent, unneeded)))) == [State.APPLIED]
+    assert toy.Engine().step() == "stock"
+    assert states(registry_of(patch(handlers=(Handler(Seam("toy:new"), print),)))) == [State.UNRECOGNISED]
+
+
+def test_each_object_is_asked_once_whether_a_handler_concerns_it(toy):
+    asked = []
+
+    def is_child(engine):
+        asked.append(engine)
+        return isinstance(engine, toy.Child)
+
+    registry = registry_of(patch(handlers=(Handler(STEP, lambda original, self: "patched", concerns=is_child),)))
+    engines = [toy.Engine(), toy.Child()]
+    assert [engine.step() for engine in engines * 2] == ["stock", "patched"] * 2
+    assert asked == engines
+    turn_off(registry)
+    assert engines[1].step() == "stock"
+
+
+def test_a_field_lasts_until_its_patch_goes_off_or_its_object_is_destroyed(toy):
+    closed = []
+    field = Field("plus-one", lambda engine: [], closed.append)
+    registry, first, second = registry_of(patch(), times_ten()), toy.Engine(), toy.Engine()
+    field.of(first).append(1)
+    field.of(second).append(2)
+    without(registry, "times-ten")
+    drop_record(second)
+    assert (field.get(first), field.get(second), closed) == ([1], None, [[2]])
+    turn_off(registry)
+    assert (field.get(first), closed) == (None, [[2], [1]])
+
+
+def test_a_pickle_of_an_object_holds_nothing_of_ours(toy):
+    field, engine = Field("plus-one", lambda engine: lambda: "no pickle can hold this"), toy.Engine()
+    field.of(engine)
+    assert b"ds_gradfix" not in pickle.dumps(engine)
+    assert field.of(pickle.loads(pickle.dumps(engine))) is not field.of(engine)

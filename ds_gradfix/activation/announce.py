@@ -56,8 +56,8 @@ class Announcer:
     def _say_what_is_off(self, framework: Framework) -> None:
         outcomes = self._registry.outcomes(framework)
         for patch in self._registry.patches(framework):
-            state, reason, _ = outcome = outcomes[patch.id]
-            if outcome.is_unasked_for or (state is State.DISABLED and patch.default):
+            state, reason, is_unasked_for = outcomes[patch.id]
+            if is_unasked_for or (state is State.DISABLED and patch.default and patch.mends):
                 self._say(f"{patch.id} is NOT applied ({state}: {reason}). The fault may remain: {patch.fault}")
 
     def _say(self, line: str) -> None:

@@ -52,7 +52,7 @@ def _faults(versions: Mapping[str, str | None], facts: Facts, selection: Selecti
     faults = []
     for framework, patch in activation.REGISTRY.all_patches():
         version = versions[framework.name]
-        if version and not why_unaffected(framework, patch) and may_expose(facts, patch):
+        if version and patch.mends and not why_unaffected(framework, patch) and may_expose(facts, patch):
             faults.append(
                 {
                     "patch": patch.id,

@@ -6,11 +6,18 @@ import functools
 from typing import Any, Iterable, Mapping, Sequence
 
 from .edits import Edits
+from .patch import Patch
 from .records import Field, drop_fields_of
 from .seam import Handler, Original, Seam
 
 
-def by_seam(handlers_by_id: Mapping[str, Iterable[Handler]]) -> dict[Seam, list[tuple[str, Handler]]]:
+def declared_handlers(patches: Iterable[Patch]) -> dict[Seam, list[str]]:
+    """For each seam, the ids of all who may handle it, outermost first."""
+    found = _by_seam({part.id: part.handlers for patch in patches for part in patch.parts})
+    return {seam: [owner_id for owner_id, _ in entries] for seam, entries in found.items()}
+
+
+def _by_seam(handlers_by_id: Mapping[str, Iterable[Handler]]) -> dict[Seam, list[tuple[str, Handler]]]:
     """Each seam's handlers with their owners' ids, outermost first."""
     found: dict[Seam, list[tuple[str, Handler]]] = {}
     for owner_id, handlers in handlers_by_id.items():
@@ -27,28 +34,33 @@ def _chained(handlers: Sequence[Handler], original: Original) -> Original:
     return original
 
 
+def _for_object(handlers: Sequence[Handler], original: Original, holder: Any) -> Original:
+    return _chained([each for each in handlers if each.concerns is None or each.concerns(holder)], original)
+
+
 class _Chain:
     def __init__(self, seam: Seam) -> None:
         self._path, self._edits = seam.path, Edits()
-        self._wrapper = self._edits.intercept(seam.owner(), seam.name, seam.aliased)
         self._handlers: Sequence[Handler] = ()
+        owner, inner = seam.owner(), seam.beneath_outsiders()
+        self._wrappers = [self._edits.intercept(owner, seam.name, seam.aliased)]
+        if inner is not None and (bypass := self._edits.intercept_bypasses(owner, seam.name, inner)):
+            self._wrappers.append(bypass)
 
     def rebuild(self, handlers: Sequence[Handler]) -> None:
         if handlers == self._handlers:
             return
         self._handlers = handlers
         drop_fields_of(self._path)
-        self._wrapper.call = _chained(handlers, self._wrapper.original)
         is_selective = any(handler.concerns for handler in handlers)
-        self._wrapper.call_by_object = Field(self._path, self._for_object) if is_selective else None
+        for wrapper in self._wrappers:
+            wrapper.call = _chained(handlers, wrapper.original)
+            choose = functools.partial(_for_object, handlers, wrapper.original)
+            wrapper.call_by_object = Field(self._path, choose) if is_selective else None
 
     def remove(self) -> None:
         self._edits.undo()
         drop_fields_of(self._path)
-
-    def _for_object(self, holder: Any) -> Original:
-        concerned = [handler for handler in self._handlers if handler.concerns is None or handler.concerns(holder)]
-        return _chained(concerned, self._wrapper.original)
 
 
 class Chains:
@@ -57,7 +69,7 @@ class Chains:
 
     def rebuild(self, handlers_by_id: Mapping[str, Iterable[Handler]]) -> None:
         """Afterwards exactly these handlers are in place, in an order that owes nothing to earlier calls."""
-        wanted = by_seam(handlers_by_id)
+        wanted = _by_seam(handlers_by_id)
         for seam in [seam for seam in self._chains if seam not in wanted]:
             self._chains.pop(seam).remove()
         for seam, entries in wanted.items():

@@ -5,9 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from .places import ABSENT, Attribute, Item, holders
+from .places import ABSENT, Attribute, Item, Place, holders, is_own_use
 from .states import Unrecognised
 from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
+
+
+def _ids_of(function: Any) -> set[int]:
+    """A table that was copied while an earlier wrapper was on still holds that wrapper."""
+    return {id(function), *map(id, retired_wrappers_of(function))}
 
 
 class Edits:
@@ -24,18 +29,15 @@ class Edits:
         """Put a new wrapper in the place of `owner.name` and, if `aliased`, in every other place that holds it."""
         if not callable(getattr(owner, name, None)):
             raise Unrecognised(f"{getattr(owner, '__name__', owner)} has no function {name}")
-        places: list[Any] = [Attribute(owner, name)]
-        held = without_retired_wrappers(places[0].get())
-        if aliased and held is not ABSENT:
-            # A table that was copied while an earlier wrapper was on still holds that wrapper.
-            places += holders(owner, {id(held), *map(id, retired_wrappers_of(held))})
-        wrapper = Wrapper(owner, name, held)
-        self.on_undo(wrapper.retire)
-        is_plain = held is ABSENT or held is wrapper.original
-        replacement = wrapper.function if is_plain else type(held)(wrapper.function)
-        for place in places:
-            self._put(place, replacement)
-        return wrapper
+        home = Attribute(owner, name)
+        held = without_retired_wrappers(home.get())
+        aliases = holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
+        return self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
+
+    def intercept_bypasses(self, owner: Any, name: str, inner: Any) -> Wrapper | None:
+        """Somebody has wrapped `owner.name`, but the package's own tables and imports still hold the `inner` one."""
+        places = [place for place in holders(owner, _ids_of(inner)) if is_own_use(place, owner, name)]
+        return self._put_wrapper(Wrapper(owner, name, inner), places) if places else None
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Add or replace one attribute, and nothing that aliases it."""
@@ -51,7 +53,16 @@ class Edits:
         while self._undo:
             self._undo.pop()()
 
-    def _put(self, place: Any, value: Any) -> None:
+    def _put_wrapper(self, wrapper: Wrapper, places: list[Place]) -> Wrapper:
+        held = wrapper.beneath
+        self.on_undo(wrapper.retire)
+        is_plain = held is ABSENT or held is wrapper.original
+        replacement = wrapper.function if is_plain else type(held)(wrapper.function)
+        for place in places:
+            self._put(place, replacement)
+        return wrapper
+
+    def _put(self, place: Place, value: Any) -> None:
         before = place.get()
         if before is value:
             return

@@ -45,6 +45,7 @@ class Patch(NamedTuple):
     probe: Probe | None = None
     handlers: tuple[Handler, ...] = ()
     shares: tuple[Shared, ...] = ()
+    mends: bool = True  # False for one that only saves time or memory; `fault` then says what is wasted
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
 
     @property

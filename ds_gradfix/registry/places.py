@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from types import FunctionType, ModuleType
-from typing import AbstractSet, Any, Iterator
+from typing import AbstractSet, Any, Iterator, Union
 
 ABSENT: Any = object()
 Ids = AbstractSet[int]  # the `id` of each object that counts as the target
@@ -55,14 +55,29 @@ class Default:
         self.function.__defaults__ = tuple(defaults)
 
 
-def holders(owner: Any, targets: Ids) -> list[Any]:
+Place = Union[Attribute, Item, Default]
+
+
+def is_own_use(place: Place, owner: Any, name: str) -> bool:
+    """Whether the owner's package calls the function through this place. Elsewhere a wrapper may have saved it."""
+    if not isinstance(place, Attribute):
+        return True
+    is_import = isinstance(place.owner, ModuleType) and isinstance(owner, ModuleType) and place.name == name
+    return is_import and package_of(place.owner) == package_of(owner)
+
+
+def package_of(owner: type | ModuleType) -> str:
+    return (owner.__module__ if isinstance(owner, type) else owner.__name__).partition(".")[0]
+
+
+def holders(owner: Any, targets: Ids) -> list[Place]:
     """For a method, search its class and the subclasses. For a function, search the loaded modules."""
     if isinstance(owner, type):
         return [place for kind in _family(owner) for place in _within(kind, targets)]
     if not isinstance(owner, ModuleType):
         return []
-    package = owner.__name__.partition(".")[0]
-    found: list[Any] = []
+    package = package_of(owner)
+    found: list[Place] = []
     for name, module in list(sys.modules.items()):
         if not issubclass(type(module), ModuleType):
             continue
@@ -85,7 +100,7 @@ def _family(kind: type) -> Iterator[type]:
         yield from _family(child)
 
 
-def _within(owner: Any, targets: Ids) -> Iterator[Any]:
+def _within(owner: Any, targets: Ids) -> Iterator[Place]:
     for name, value in list(vars(owner).items()):
         if id(value) in targets:
             yield Attribute(owner, name)

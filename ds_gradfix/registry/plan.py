@@ -26,12 +26,7 @@ class Selection(NamedTuple):
 class Outcome(NamedTuple):
     state: State
     reason: str
-    is_knock_on: bool = False  # it is off only because a patch that it requires is
-
-    @property
-    def is_unasked_for(self) -> bool:
-        """The fault may remain, and the user did not choose that."""
-        return self.is_knock_on or self.state in FAILED
+    is_unasked_for: bool = False  # a fault may remain, and the user did not choose that
 
 
 def plan(patches: Sequence[Patch], findings: Mapping[str, Finding], selection: Selection) -> dict[str, Outcome]:
@@ -42,7 +37,7 @@ def plan(patches: Sequence[Patch], findings: Mapping[str, Finding], selection: S
         missing = [other for other in patch.requires if outcomes[other].state in (State.DISABLED, *FAILED)]
         if missing and outcome.state in (State.APPLIED, State.PENDING):
             state = outcomes[missing[0]].state
-            outcome = Outcome(state, f"needs {missing[0]}, which is off ({state})", is_knock_on=True)
+            outcome = Outcome(state, f"needs {missing[0]}, which is off ({state})", patch.mends)
         outcomes[patch.id] = outcome
     return outcomes
 
@@ -55,5 +50,5 @@ def _on_its_own(patch: Patch, finding: Finding | None, selection: Selection) -> 
     if finding is None:
         return Outcome(State.PENDING, "")
     if finding.verdict is Verdict.UNKNOWN:
-        return Outcome(State.CONFLICT if finding.is_conflict else State.UNRECOGNISED, finding.reason)
+        return Outcome(State.CONFLICT if finding.is_conflict else State.UNRECOGNISED, finding.reason, patch.mends)
     return Outcome(State.APPLIED, finding.reason)

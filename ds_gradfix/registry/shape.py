@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CodeType, FunctionType
 from typing import Any, Iterable, Iterator
 
+from .places import package_of
 from .states import Conflict, Unrecognised
 from .wrapper import is_ours
 
@@ -42,14 +43,14 @@ def home_of(function: Any) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__") or type(function).__module__)
 
 
-def _package_of(module_name: str) -> str:
-    return module_name.partition(".")[0]
+def is_from(function: Any, *packages: str) -> bool:
+    return home_of(function).partition(".")[0] in packages
 
 
 def outsider(function: Any, package: str) -> str | None:
     """The module of the first layer that belongs neither to `package`, nor to torch's decorators, nor to us."""
     friends = (package, "torch", "contextlib", "functools", "ds_gradfix")
-    return next((home for home in map(home_of, layers(function)) if _package_of(home) not in friends), None)
+    return next((home_of(layer) for layer in layers(function) if not is_from(layer, *friends)), None)
 
 
 def own_layers(owner: Any, name: str) -> list[FunctionType]:
@@ -57,11 +58,11 @@ def own_layers(owner: Any, name: str) -> list[FunctionType]:
     function = getattr(owner, name, None)
     if function is None:
         raise Unrecognised(f"{owner.__name__}.{name} does not exist")
-    package = _package_of(owner.__module__ if isinstance(owner, type) else owner.__name__)
+    package = package_of(owner)
     found = [layer for layer in layers(function) if type(layer) is FunctionType]
-    if not any(_package_of(home_of(layer)) == package for layer in found):
+    if not any(is_from(layer, package) for layer in found):
         found = [inner for layer in found for saved in _saved_by(layer, owner, name) for inner in layers(saved)]
-    own = [layer for layer in found if type(layer) is FunctionType and _package_of(home_of(layer)) == package]
+    own = [layer for layer in found if type(layer) is FunctionType and is_from(layer, package)]
     if not own:
         raise Conflict(f"{outsider(function, package) or home_of(function)} has replaced {owner.__name__}.{name}")
     return own

@@ -7,7 +7,8 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from . import shape
-from .states import Unrecognised
+from .places import package_of
+from .states import Conflict, Unrecognised
 
 
 class Target:
@@ -43,9 +44,26 @@ class Target:
         self._as_probed = shape.own_layers(self.owner(), self.name)
         return self._as_probed
 
+    def beneath_outsiders(self) -> FunctionType | None:
+        """The function as the framework defined it, if another package has wrapped it since."""
+        owner = self.owner()
+        if self.name not in vars(owner) or shape.outsider(getattr(owner, self.name), package_of(owner)) is None:
+            return None
+        try:
+            return self.own_code()[0]
+        except Conflict:
+            return None
+
     def words(self) -> set[str]:
         """The attributes, globals, variables, keywords and strings that the framework's own code uses."""
         return shape.words_of(self.own_code())
+
+    def operands(self) -> list[Any]:
+        """The names and constants of the innermost layer, in the order of its instructions."""
+        import dis
+
+        values = [instruction.argval for instruction in dis.get_instructions(self.own_code()[-1])]
+        return [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
 
     def parameters(self) -> list[str]:
         return shape.parameters_of(self.own_code())

@@ -13,8 +13,10 @@ from . import seams
 
 
 def _probe() -> None:
-    used = Target(f"{ENGINE}._load_checkpoint").words()
-    if "has_zero_optimizer_state" in used and "bfloat16_enabled" not in used:
+    load = Target(f"{ENGINE}._load_checkpoint")
+    load.expect(uses=["has_zero_optimizer_state"])
+    operands = load.operands()
+    if "bfloat16_enabled" not in operands[: operands.index("has_zero_optimizer_state")]:
         raise NotNeeded("ZeRO alone decides whether the optimizer's state is taken to be partitioned")
     seams.LOAD.expect(uses=["_load_checkpoint", "_load_zero_checkpoint"])
 
