@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ds_gradfix.activation import REGISTRY
 from ds_gradfix.registry import Patch
+from ds_gradfix.registry.chains import declared_handlers
 
 PAGES = Path(__file__).resolve().parent.parent / "patches"
 INTRODUCTION = """\
@@ -15,7 +16,14 @@ INTRODUCTION = """\
 <!-- Written by `python ci/catalogue.py`. -->
 
 A **silent** fault gives wrong weights and no error. To find a patch by what went wrong, see
-[error messages](#error-messages). [Supported releases](../docs/support.md) shows where each has been run.
+[error messages](#error-messages). [The seams](#seams) show every upstream function that is wrapped.
+[Supported releases](../docs/support.md) shows where each patch has been run.
+"""
+SEAMS = """\
+## Seams
+
+Each function gets one wrapper, and only while one of its handlers is applied. A name in italics stands for handlers
+that several patches share.
 """
 
 
@@ -34,21 +42,40 @@ def error_messages(patch: Patch) -> list[str]:
     return [line.strip() for language, block in blocks if not language for line in block.splitlines() if line.strip()]
 
 
-def index() -> str:
-    lines = [INTRODUCTION]
+def _faults() -> list[str]:
+    lines = []
     for framework in REGISTRY.frameworks:
         lines += [f"## {framework.name}", "", "| Patch | Fault | Releases |", "|---|---|---|"]
         for patch in sorted(REGISTRY.patches(framework)):
             releases = f"`{_cell(patch.affected)}`" if patch.affected else "all"
-            lines.append(f"| {_link(patch)} | {'**Silent:** ' * patch.silent}{_cell(patch.fault)} | {releases} |")
+            kind = "**Silent:** " if patch.silent else "" if patch.mends else "Speed only: "
+            lines.append(f"| {_link(patch)} | {kind}{_cell(patch.fault)} | {releases} |")
         lines.append("")
-    lines += ["## Error messages", "", "| Message | Patch |", "|---|---|"]
+    return lines
+
+
+def _seams() -> list[str]:
+    patches = [patch for _, patch in REGISTRY.all_patches()]
+    links = {patch.id: _link(patch) for patch in patches}
+    lines = [SEAMS, "| Module | Function | Handlers, outermost first |", "|---|---|---|"]
+    for path, ids in sorted((seam.path, ids) for seam, ids in declared_handlers(patches).items()):
+        module, _, function = path.partition(":")
+        lines.append(f"| `{module}` | `{function}` | {', '.join(links.get(name, f'*{name}*') for name in ids)} |")
+    return [*lines, ""]
+
+
+def _errors() -> list[str]:
+    lines = ["## Error messages", "", "| Message | Patch |", "|---|---|"]
     patches_by_message: dict[str, list[str]] = {}
     for _, patch in REGISTRY.all_patches():
         for message in error_messages(patch):
             patches_by_message.setdefault(message, []).append(_link(patch))
     lines += [f"| `` {_cell(text)} `` | {', '.join(links)} |" for text, links in sorted(patches_by_message.items())]
-    return "\n".join(lines) + "\n"
+    return [*lines, ""]
+
+
+def index() -> str:
+    return "\n".join([INTRODUCTION, *_faults(), *_errors(), *_seams()])
 
 
 if __name__ == "__main__":

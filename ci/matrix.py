@@ -14,8 +14,9 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from matrix_releases import CURRENT, NEWEST, RELEASES, Release, Stack, covering_set, patches_applied_on
 from matrix_table import support_page
 
 from ds_gradfix.activation import REGISTRY
@@ -23,46 +24,6 @@ from ds_gradfix.activation import REGISTRY
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS_A_RELEASE = 1800
 _NOT_INHERITED = ("DS_GRADFIX", "DS_ACCELERATOR")
-
-
-class Stack(NamedTuple):
-    """An interpreter and what a release needs around it. With no `python`, the environment that runs this script."""
-
-    python: str = ""
-    packages: tuple[str, ...] = ()
-    remark: str = ""  # set if its releases get a table of their own
-
-
-_DEEPSPEED_NEEDS = ("einops", "hjson", "msgpack", "ninja", "psutil", "py-cpuinfo", "pydantic", "tqdm", "setuptools")
-CURRENT = Stack()
-PYTHON_312 = Stack("3.12", ("torch==2.14.1", "packaging", "numpy", "triton"))
-OLD = Stack("3.8", ("torch==2.0.1", "packaging", "numpy", *_DEEPSPEED_NEEDS), "on the stack of the pipeline report")
-
-
-class Release(NamedTuple):
-    framework: str
-    version: str  # "newest" is whatever pip finds; "installed" is the stack's own
-    stack: Stack = CURRENT
-
-    def __str__(self) -> str:
-        return f"{self.framework}-{self.version}" + (f"-python{self.stack.python}" if self.stack.remark else "")
-
-
-_DEEPSPEED_PATCH_LEVELS = {15: range(5), 16: range(10), 17: range(7), 18: range(10), 19: range(10), 20: (2, 3)}
-RELEASES = [
-    *(Release("deepspeed", f"0.{minor}.{n}") for minor, levels in _DEEPSPEED_PATCH_LEVELS.items() for n in levels),
-    Release("deepspeed", "0.16.7", OLD),
-    *(
-        Release("megatron-core", v)
-        for v in ("0.9.0", "0.10.0", "0.11.0", "0.12.3", "0.13.1", "0.14.0", "0.15.3", "0.16.1")
-    ),
-    *(Release("megatron-core", v, PYTHON_312) for v in ("0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")),
-    Release("torch", "installed", OLD._replace(remark="")),
-    Release("torch", "installed"),
-    Release("tensor_parallel", "installed"),
-]
-QUICK = [Release("deepspeed", "0.16.7"), Release("deepspeed", "0.18.3")]
-NEWEST = [Release("deepspeed", "newest"), Release("megatron-core", "newest", PYTHON_312)]
 _installing = threading.Lock()
 
 
@@ -118,7 +79,7 @@ def problems_in(report: dict[str, Any]) -> list[str]:
 def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
     saved = options.cache / "reports" / f"{release}-{release.stack.python or 'current'}.json"
     known = json.loads(saved.read_text())["patches"] if options.resume and saved.exists() else {}
-    ids = [patch.id for framework, patch in REGISTRY.all_patches() if framework.name == release.framework]
+    ids = [patch.id for owner, patch in REGISTRY.all_patches() if owner.name == release.framework and patch.mends]
     wanted = [name for name in ids if name in (options.patch or ids)]
     to_run = [name for name in wanted if name not in known or known[name]["problem"] or options.patch]
     try:
@@ -126,22 +87,34 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
             python = _python_for(release.stack, options.cache)
             search_path = os.pathsep.join(map(str, [ROOT, *_install(release, python, options.cache)]))
             probe = [python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run]
-            _call(*probe, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
+            _call(*probe, *["--every-fixture"] * options.quick, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
+            if options.quick and release.stack is CURRENT:
+                combinations = [ROOT / "tests" / "test_combinations.py", "-k", release.framework]
+                _call(python, "-m", "pytest", "-q", *combinations, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
         report = json.loads(saved.read_text())
         report["patches"] = {**known, **report["patches"]}
         saved.write_text(json.dumps(report))
         report["patches"] = {name: report["patches"][name] for name in wanted}
     except (subprocess.SubprocessError, OSError) as error:
-        report = {"failure": f"{error}\n{(getattr(error, 'stderr', None) or b'').decode()[-2000:]}"}
+        output = b"".join(getattr(error, stream, None) or b"" for stream in ("stdout", "stderr"))
+        report = {"failure": f"{error}\n{output.decode(errors='replace')[-3000:]}"}
     print(f"{release}: " + "\n  ".join(["FAILED", *problems_in(report)] if problems_in(report) else ["ok"]), flush=True)
     return report
+
+
+def _never_run(releases: list[Release], reports: list[dict[str, Any]]) -> list[str]:
+    """The patches that these releases were chosen for, and that none of them has shown to mend anything."""
+    wanted = set().union(*map(patches_applied_on, releases))
+    wanted -= set().union(*(patches_applied_on(Release(release.framework, "installed")) for release in releases))
+    mended = {name for report in reports for name, patch in report["patches"].items() if patch["finding"] == "mended"}
+    return sorted(wanted - mended)
 
 
 def _choose(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[Release]:
     owners = {patch.id: framework.name for framework, patch in REGISTRY.all_patches()}
     if unknown := [name for name in options.patch if name not in owners]:
         parser.error(f"no such patch: {unknown[0]}")
-    releases = QUICK if options.quick else NEWEST if options.newest else RELEASES
+    releases = covering_set() if options.quick else NEWEST if options.newest else RELEASES
     if unknown := [name for name in options.releases if not any(str(r).startswith(name) for r in releases)]:
         parser.error(f"no listed release starts with {unknown[0]}")
     frameworks = {owners[name] for name in options.patch or owners}
@@ -155,7 +128,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("releases", nargs="*", help="only those that start so, such as deepspeed-0.18")
     parser.add_argument("--patch", action="append", default=[], help="only this patch; may be repeated")
-    parser.add_argument("--quick", action="store_true", help="the slice that every change runs")
+    parser.add_argument("--quick", action="store_true", help="the covering set, in depth; every change runs it")
     parser.add_argument("--newest", action="store_true", help="the newest upstream releases, listed or not")
     parser.add_argument("--resume", action="store_true", help="keep what passed in earlier runs")
     parser.add_argument("--write", action="store_true", help="write docs/support.md if everything passes")
@@ -169,6 +142,9 @@ def main() -> int:
         reports = list(pool.map(lambda release: check(release, options), releases))
     failed = sum(bool(problems_in(report)) for report in reports)
     print(f"matrix: {len(reports) - failed} passed, {failed} failed")
+    if options.quick and not (failed or options.patch or options.releases) and (idle := _never_run(releases, reports)):
+        print(f"matrix: no fixture could run for {', '.join(idle)}")
+        return 1
     if options.write and not failed:
         sections: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for release, report in zip(releases, reports):

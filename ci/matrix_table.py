@@ -44,7 +44,7 @@ def support_page(reports_by_section: dict[tuple[str, str], list[dict[str, Any]]]
         for (python, torch), run in itertools.groupby(reports, lambda report: (report["python"], report["torch"])):
             lines += [f"On Python {python} with torch {torch}: {', '.join(map(_release, run))}.", ""]
         lines += ["| Patch | Stock fails, patched is right | Fault absent | Not run |", "|---|---|---|---|"]
-        for patch in sorted(patch for framework, patch in REGISTRY.all_patches() if framework.name == name):
+        for patch in sorted(patch for owner, patch in REGISTRY.all_patches() if owner.name == name and patch.mends):
             cells = " | ".join(_spans(reports, patch.id, finding) for finding in FINDINGS)
             lines.append(f"| [{patch.id}](../patches/{patch.id}.md) | {cells} |")
         lines.append("")

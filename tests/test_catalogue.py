@@ -28,7 +28,7 @@ def test_page_and_fixture(framework, patch):
     assert (f"`{patch.affected}`" if patch.affected else "every release") in sections["Affected releases"]
     assert all(link in sections["Upstream"] for link in patch.upstream)
     assert patch.fixed_in in sections["Retirement"]
-    assert patch.id in {fixture.proves for fixture in fixtures_of(framework)}
+    assert (patch.id in {fixture.proves for fixture in fixtures_of(framework)}) == patch.mends
 
 
 def test_the_index_is_current():

@@ -21,7 +21,7 @@ FIRST_JOBS = {fixture.proves: (f, fixture) for f, fixture in reversed(JOBS) if f
 
 
 def cases(jobs):
-    return pytest.mark.parametrize(("framework", "fixture"), jobs, ids=[fixture.name for _, fixture in jobs])
+    return pytest.mark.parametrize(("framework", "fixture"), jobs, ids=[f"{f.name}-{each.name}" for f, each in jobs])
 
 
 def applied(framework):
