@@ -15,6 +15,7 @@ from ._prologue import after_one_prologue
 
 # Every engine, oldest first, with the micro-step of its last forward pass. A WeakKeyDictionary is slow to iterate.
 _engines: dict[weakref.ref[Any], int | None] = {}
+_UNREDUCED = "_gradfix_unreduced"
 
 
 def note_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
@@ -65,7 +66,28 @@ def backward(original: Callable[..., Any], tensors: Any, grad_tensors: Any = Non
         division, grad_tensors = Division(engines, steps), _divided_gradients(roots, grad_tensors, steps)
     run = functools.partial(original, roots, grad_tensors, *args, **kwargs)
     with division:
-        return _as_engine_backward(engines, run)
+        return _as_engine_backward(engines, run, [engine for engine in bypassed if _can_wait(engine, hooked)])
+
+
+def note_reduction(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    vars(engine).pop(_UNREDUCED, None)
+    return original(engine, *args, **kwargs)
+
+
+def reduce_before_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if vars(engine).pop(_UNREDUCED, False):
+        held = map(engine.optimizer.get_param_gradient_attribute, engine.optimizer.param_dict.values())
+        if any(gradient is not None for gradient in held):
+            _as_engine_backward([engine], lambda: None)
+    return original(engine, *args, **kwargs)
+
+
+def _can_wait(engine: Any, hooked: Sequence[Any]) -> bool:
+    """Under ZeRO-1 such a pass is ordinary PyTorch until the step: one rank may run it alone, and clear it."""
+    settings = vars(engine.optimizer)
+    if engine in hooked or settings.get("partition_gradients") is not False:
+        return False
+    return not (settings["overlap_comm"] and engine.is_gradient_accumulation_boundary())
 
 
 def _may_be_direct() -> bool:
@@ -113,7 +135,7 @@ def _divided_gradients(roots: Sequence[Any], grad_tensors: Any, steps: int) -> l
     return [*map(divided, roots, gradients), *gradients[len(roots) :]]
 
 
-def _as_engine_backward(engines: Sequence[Any], run: Callable[[], Any]) -> None:
+def _as_engine_backward(engines: Sequence[Any], run: Callable[[], Any], waiting: Sequence[Any] = ()) -> None:
     for engine in engines:
         run = functools.partial(after_one_prologue, engine, run)
         # Where DeepSpeed does not support direct calls the flag stays down, and the prologue says so.
@@ -124,4 +146,16 @@ def _as_engine_backward(engines: Sequence[Any], run: Callable[[], Any]) -> None:
         for engine in engines:
             engine._running_engine_backward = False
     for engine in engines:
-        engine._backward_post_hook()
+        if engine in waiting:
+            _end_without_reducing(engine)
+        else:
+            engine._backward_post_hook()
+
+
+def _end_without_reducing(engine: Any) -> None:
+    reduces, engine.enable_backward_allreduce = engine.enable_backward_allreduce, False
+    try:
+        engine._backward_epilogue()
+    finally:
+        engine.enable_backward_allreduce = reduces
+    vars(engine)[_UNREDUCED] = True

@@ -21,6 +21,10 @@ def after_one_prologue(engine: Any, backward: Callable[..., Any], *args: Any, **
     _begun.add(engine)
     try:
         return backward(*args, **kwargs)
+    except BaseException:
+        # DeepSpeed counts the passes that have begun, and would take the next one for a part of this one.
+        getattr(engine.optimizer, "exit_backward", bool)()
+        raise
     finally:
         _begun.discard(engine)
 

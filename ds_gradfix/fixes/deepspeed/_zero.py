@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
+if TYPE_CHECKING:
+    from ._clear_watch import ClearWatch
+
 State = TypeVar("State")
 Send = Callable[[Any, Any, int], Any]  # puts a gradient in a ZeRO-1/2 bucket: (optimizer, parameter, group number)
 STAGE3_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 _MOST_NAMES = 4
+
+
+class PassState:
+    """A patch's record that follows a backward pass from its first gradient to its last."""
+
+    def forget_pass(self) -> None:
+        """The pass has raised, and its gradients are gone."""
+        raise NotImplementedError
+
+
+class Sums:
+    """What the patches know about the gradients that an optimizer holds until its step."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.watch: ClearWatch | None = None
+        self.watch_since_failure: ClearWatch | None = None
+        # Whether unpatched DeepSpeed would lose the last pass when another starts. It settles a clear that is in doubt.
+        self.stock_drops_them: Callable[[Any], bool] = lambda optimizer: False
+        self.has_warned = False
 
 
 def state_of(optimizer: Any, name: str, create: Callable[[Any], State]) -> State:
@@ -20,6 +43,10 @@ def state_of(optimizer: Any, name: str, create: Callable[[Any], State]) -> State
     if name not in held:
         held[name] = create(optimizer)
     return held[name]
+
+
+def sums_of(optimizer: Any) -> Sums:
+    return state_of(optimizer, "_gradfix_sums", Sums)
 
 
 def at_boundary(optimizer: Any) -> bool:
@@ -83,6 +110,20 @@ def stage3_bucket(optimizer: Any, arguments: Sequence[Any]) -> list[Any]:
     return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
 
 
+def add_zeros_to_partitions(optimizer: Any, params: Sequence[Any]) -> None:
+    """With ZeRO-3: pass zeros through DeepSpeed's own code, which also updates any host or NVMe copy, and the norm."""
+    accelerator = get_accelerator()
+    with accelerator.stream(optimizer.reduce_and_partition_stream):
+        for param in params:
+            zeros = torch.zeros_like(
+                getattr(optimizer, PARTITIONS)[param.ds_id], device=accelerator.current_device_name()
+            )
+            param.grad = torch.empty_like(param)  # older releases expect one to release
+            optimizer.partition_grads([param], [zeros])
+    if not accelerator.resolves_data_dependency():
+        optimizer.reduce_and_partition_stream.synchronize()
+
+
 @contextlib.contextmanager
 def as_micro_batch(optimizer: Any, number: int) -> Iterator[None]:
     """DeepSpeed overwrites a sum in micro-batch 0 and adds to it in any other."""
@@ -100,6 +141,10 @@ def least_over_ranks(values: Sequence[int], group: Any = None) -> list[int]:
     tensor = torch.tensor(values, dtype=torch.int64, device=get_accelerator().current_device_name())
     torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MIN, group)
     return tensor.tolist()
+
+
+def ranks_in(group: Any) -> tuple[int, ...]:
+    return tuple(torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD))
 
 
 def listed(names: Sequence[str]) -> str:

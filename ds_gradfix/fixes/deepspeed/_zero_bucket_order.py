@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ._zero import (
+    PassState,
     Send,
     at_boundary,
     give_zero_gradient,
@@ -26,11 +27,11 @@ from ._zero import (
 )
 from ._zero_peers import Peers
 
-PEERS = Peers("zero-bucket-order", protocol="1")
+PEERS = Peers("zero-bucket-order", protocol="2")
 _ABSENT = 2**62
 
 
-class BucketOrder:
+class BucketOrder(PassState):
     """Parameters go by DeepSpeed's numbers, which are the same on every rank."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -38,22 +39,27 @@ class BucketOrder:
         self.order: list[int] = []
         self.unplaced = set(range(len(self.params)))  # no rank has yet reported a gradient for these
         self.learning = True
+        self.forget_pass()
+
+    def forget_pass(self) -> None:
         self.turn = 0  # in `order`
-        self.arrived: dict[int, None] = {}  # in this pass, in sequence
+        self.arrived: set[int] = set()
         self.sent: set[int] = set()
-        self.unplaced_elements = 0
+        self.new: dict[int, int] = {}  # the unplaced ones that have arrived, in sequence, with their sizes
+        self.new_elements = 0
 
     def receive(self, optimizer: Any, number: int, send: Send) -> None:
-        if number in self.sent:  # a second gradient, which DeepSpeed refuses
-            send(optimizer, *self.params[number])
+        param, group = self.params[number]
+        if number in self.sent:
+            # A frozen parameter is sent without waiting, and ZeRO-1 then comes across the zeros that stood in for it.
+            if param.requires_grad:  # a second gradient, which DeepSpeed refuses
+                send(optimizer, param, group)
             return
-        self.arrived[number] = None
+        self._note_arrival(number)
         self._send_in_turn(optimizer, send, wait=True)
-        if self.learning and number in self.unplaced:
-            self.unplaced_elements += self.params[number][0].numel()
-            if self.turn == len(self.order) and self.unplaced_elements > optimizer.reduce_bucket_size:
-                self._extend(optimizer, finished=False)
-                self._send_in_turn(optimizer, send, wait=True)
+        if self.learning and self.turn == len(self.order) and self.new_elements > optimizer.reduce_bucket_size:
+            self._extend(optimizer, finished=False)
+            self._send_in_turn(optimizer, send, wait=True)
 
     def finish(self, optimizer: Any) -> None:
         send = type(optimizer).reduce_independent_p_g_buckets_and_remove_grads
@@ -61,17 +67,24 @@ class BucketOrder:
             open_buckets(optimizer)
         for number in sorted(self.unplaced):  # ZeRO-1 can hold gradients from earlier micro-batches
             if optimizer.get_param_gradient_attribute(self.params[number][0]) is not None:
-                self.arrived[number] = None
+                self._note_arrival(number)
         self._send_in_turn(optimizer, send, wait=False)
         if self.learning or (self.unplaced and at_boundary(optimizer)):
             self._agree_on_the_rest(optimizer, send)
         elif self.unplaced:
             self._send_unplaced(optimizer, send)
-        self.learning, self.turn, self.arrived, self.sent = False, 0, {}, set()
+        self.learning = False
+        self.forget_pass()
 
     def move_last(self, numbers: Iterable[int]) -> None:
         """So that no other gradient waits for these. All ranks must call it alike, between passes."""
         self.order.sort(key=set(numbers).__contains__)
+
+    def _note_arrival(self, number: int) -> None:
+        self.arrived.add(number)
+        if number in self.unplaced and number not in self.new:
+            self.new[number] = self.params[number][0].numel()
+            self.new_elements += self.new[number]
 
     def _send_in_turn(self, optimizer: Any, send: Send, wait: bool) -> None:
         while self.turn < len(self.order):
@@ -90,30 +103,30 @@ class BucketOrder:
             param.ds_grad_is_ready = True
         send(optimizer, param, group)
 
-    def _extend(self, optimizer: Any, finished: bool) -> tuple[bool, list[int]]:
-        """Place the new gradients: rank 0's in its sequence, then those that rank 1 adds, and so on.
+    def _extend(self, optimizer: Any, finished: bool) -> bool:
+        """Place the new gradients of the first rank that has any, in its sequence. Only those travel.
 
-        Returns whether every rank has finished its pass, and the parameters that some rank has had no gradient for.
+        Returns whether there is no more to agree on: every rank has finished its pass, and none has a new gradient.
         """
-        count, group = len(self.params), optimizer.dp_process_group
-        bids, first = [_ABSENT] * count, dist.get_rank(group) * count
-        for position, number in enumerate(self.arrived):
-            bids[number] = first + position
-        used = [int(number in self.arrived) for number in range(count)]
-        least = least_over_ranks([*bids, *used, int(finished)], group)
-        new = sorted((number for number in self.unplaced if least[number] != _ABSENT), key=least.__getitem__)
-        self.order += new
-        self.unplaced.difference_update(new)
-        self.unplaced_elements = 0
-        return bool(least[-1]), [number for number in range(count) if not least[count + number]]
+        group, span = optimizer.dp_process_group, len(self.params) + 1
+        rank = dist.get_rank(group)
+        bid, all_finished = least_over_ranks([rank * span + len(self.new) if self.new else _ABSENT, finished], group)
+        if bid == _ABSENT:
+            return bool(all_finished)
+        first, count = divmod(bid, span)
+        placed = least_over_ranks(list(self.new) if rank == first else [_ABSENT] * count, group)
+        self.order += placed
+        self.unplaced.difference_update(placed)
+        self.new_elements -= sum(self.new.pop(number, 0) for number in placed)
+        return False
 
     def _agree_on_the_rest(self, optimizer: Any, send: Send) -> None:
-        all_finished = False
-        while not all_finished:
-            all_finished, irregular = self._extend(optimizer, finished=True)
+        while not self._extend(optimizer, finished=True):
             self._send_in_turn(optimizer, send, wait=False)
         if self.learning:
-            self.move_last(irregular)
+            used = [number in self.arrived for number in range(len(self.params))]
+            everywhere = least_over_ranks(used, optimizer.dp_process_group)
+            self.move_last(number for number, regular in enumerate(everywhere) if not regular)
 
     def _send_unplaced(self, optimizer: Any, send: Send) -> None:
         """Asking whether any rank has used them would make the host wait for the device in every micro-batch."""

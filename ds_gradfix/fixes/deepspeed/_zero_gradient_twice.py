@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from ...errors import GradfixError
 from ._zero import (
+    PassState,
     Send,
     is_complete,
     is_zenflow,
@@ -31,16 +32,20 @@ PEERS = Peers("zero-gradient-twice", protocol="1")
 _WAY_OUT = "Checkpoint with use_reentrant=False, or use ZeRO stage 1 without overlap_comm."
 
 
-class Repeats:
+class Repeats(PassState):
     def __init__(self, optimizer: Any) -> None:
         self.learning = True
         self.repeated: set[int] = set()  # on any rank
+        self.sending = False
+        self.hooks: list[Any] = []
+        self.forget_pass()
+
+    def forget_pass(self) -> None:
+        self._remove_hooks()
         self.seen: dict[int, None] = {}  # in this pass, in sequence
         self.waiting: dict[int, int] = {}  # for the end of the pass, each with its group
-        self.sending = False
         self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
-        self.hooks: list[Any] = []
         self.cleared = False  # by the script, when part of the pass had been reduced
 
     def receive(self, optimizer: Any, param: Any, group: int, send: Send) -> None:
@@ -67,7 +72,8 @@ class Repeats:
         elif number in self.seen:
             raise GradfixError(
                 f"{_names(optimizer, [number])} got a second gradient in one backward pass, after ZeRO had taken the "
-                f"first. That is supported only if it also happens in the job's first backward pass. {_WAY_OUT}"
+                f"first. That is supported only if it also happens in the job's first backward pass. {_WAY_OUT} "
+                "If the pass before this one raised an error, call engine.zero_grad() before you go on."
             )
         else:
             self.seen[number] = None
@@ -85,9 +91,12 @@ class Repeats:
         if late is not None:
             self.late[number] = (group, self.late[number][1].add_(late) if number in self.late else late)
 
-    def finish(self, optimizer: Any, epilogue: Callable[[Any], Any]) -> None:
+    def _remove_hooks(self) -> None:
         while self.hooks:
             self.hooks.pop().remove()
+
+    def finish(self, optimizer: Any, epilogue: Callable[[Any], Any]) -> None:
+        self._remove_hooks()
         while self.set_aside:  # `torch.autograd.grad` runs the first hook without the second
             number, gradient = self.set_aside.popitem()
             optimizer.param_dict[number].grad = gradient

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch
 
 from ...errors import GradfixError
-from ._zero import at_boundary, has_compact_sums, host_gradient, is_zenflow, state_of, uses_muon
+from ._zero import at_boundary, has_compact_sums, host_gradient, is_zenflow, state_of, sums_of, uses_muon
 
 _STATE = "_gradfix_carried_sums"
 
@@ -16,23 +16,14 @@ class Carried:
     def __init__(self, optimizer: Any) -> None:
         self.sums: dict[int, Any] = {}  # by parameter group; the same storage as the gradients that `step` reads
         self.in_epilogue = False
-        self.awaits_step = False
-        self.discarded = False
-
-    def settle_discard(self, optimizer: Any) -> None:
-        """Done when the next gradient comes, because on stock a `step` straight after `zero_grad` still updates."""
-        if self.discarded:
-            optimizer.averaged_gradients.update(dict.fromkeys(self.sums))
-            self.sums, self.awaits_step, self.discarded = {}, False, False
-            if optimizer.cpu_offload:
-                optimizer.reset_cpu_buffers()
 
 
 def resume_sums(original: Callable[..., Any], optimizer: Any) -> Any:
     if is_zenflow(optimizer):
         return original(optimizer)
     carried = state_of(optimizer, _STATE, Carried)
-    carried.settle_discard(optimizer)
+    # A script that clears the gradients takes away those that `step` would read.
+    carried.sums = {group: sums for group, sums in carried.sums.items() if optimizer.averaged_gradients.get(group)}
     if carried.sums:
         if uses_muon(optimizer):
             raise GradfixError(
@@ -46,7 +37,8 @@ def resume_sums(original: Callable[..., Any], optimizer: Any) -> Any:
         result = original(optimizer)
     finally:
         carried.in_epilogue = False
-    carried.awaits_step |= at_boundary(optimizer)
+    dropped = bool(carried.sums) or (optimizer.cpu_offload and at_boundary(optimizer))
+    sums_of(optimizer).stock_drops_them = lambda _: dropped
     if carried.sums and optimizer.use_grad_accum_attribute:
         for param in optimizer.param_dict.values():
             param.grad_accum = None  # it is in the sums now, and the next pass would count it again
@@ -67,7 +59,6 @@ def offload_handler(trusts_config: bool) -> Callable[..., Any]:
     def add_to_host_gradient(original: Callable[..., Any], optimizer: Any, param: Any, *args: Any) -> Any:
         if not optimizer.cpu_offload or is_zenflow(optimizer):
             return original(optimizer, param, *args)
-        state_of(optimizer, _STATE, Carried).settle_discard(optimizer)
         # DeepSpeed records a norm when it hands a gradient to the host optimizer, and clears the norms at each step.
         handed_over = optimizer.get_param_id(param) in optimizer.norm_for_param_grads
         unsummed = trusts_config and optimizer.gradient_accumulation_steps == 1 and not at_boundary(optimizer)
@@ -93,12 +84,3 @@ def _hand_over(optimizer: Any, param: Any) -> None:
 def forget_sums(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     vars(optimizer).pop(_STATE, None)  # first, so that `step` can free the gradients as it goes
     return original(optimizer, *args, **kwargs)
-
-
-def discard_sums(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    """`zero_grad` on the engine or the optimizer is how a script skips a bad batch."""
-    for optimizer in (owner, vars(owner).get("optimizer")):
-        carried = getattr(optimizer, "__dict__", {}).get(_STATE)
-        if carried is not None and carried.awaits_step and not carried.in_epilogue:
-            carried.discarded = True
-    return original(owner, *args, **kwargs)

@@ -4,38 +4,33 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ...boundary.agreement import Agreement
-
-_UNSYNCHRONISED_SECONDS = 120.0
-
-
-def _ranks_in(group: Any) -> tuple[int, ...]:
-    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+from ...boundary.job import PerDefaultGroup
+from ._zero import ranks_in
 
 
 class Peers:
     def __init__(self, patch_id: str, protocol: str) -> None:
         self._patch_id, self._protocol = patch_id, protocol
-        self._confirmed: set[tuple[int, ...]] = set()
+        self._confirmed: PerDefaultGroup[set[tuple[int, ...]]] = PerDefaultGroup(set)
 
     def confirm_at_start(self, broadcast_model: Callable[[Any], Any], engine: Any) -> Any:
         """The broadcast of the weights brings the ranks together, so the check after it can have a short limit."""
-        ranks = _ranks_in(engine.seq_data_parallel_group) if engine.zero_optimization_stage() in (1, 2) else ()
+        ranks = ranks_in(engine.seq_data_parallel_group) if engine.zero_optimization_stage() in (1, 2) else ()
         if len(ranks) < 2 or next(engine.module.parameters(), None) is None:
             return broadcast_model(engine)
         agreement = Agreement(self._patch_id, self._protocol, ranks)
         result = broadcast_model(engine)
         get_accelerator().synchronize()
         agreement.check()
-        self._confirmed.add(ranks)
+        self._confirmed().add(ranks)
         return result
 
     def confirm(self, group: Any) -> None:
         """For a patch that was turned on after `initialize`, or an optimizer without an engine."""
-        ranks = _ranks_in(group)
-        if len(ranks) > 1 and ranks not in self._confirmed:
-            Agreement(self._patch_id, self._protocol, ranks).check(_UNSYNCHRONISED_SECONDS)
-            self._confirmed.add(ranks)
+        ranks = ranks_in(group)
+        if len(ranks) > 1 and ranks not in self._confirmed():
+            Agreement(self._patch_id, self._protocol, ranks).wait("start a backward pass", group).check()
+            self._confirmed().add(ranks)

@@ -6,7 +6,7 @@ collective. Once it has one, a rank that follows it is known to be right, so the
 
 from __future__ import annotations
 
-from typing import Any, Callable, Tuple
+from typing import Any, Callable, NamedTuple, Tuple
 
 import torch
 import torch.distributed as dist
@@ -15,107 +15,68 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils.debug import debug_module2name
 
 from ...boundary.agreement import Agreement
+from ...boundary.job import PerDefaultGroup
 from ...errors import PeerError
-from ._zero import least_over_ranks, listed, stage3_bucket
+from ._zero import least_over_ranks, listed, ranks_in, stage3_bucket
+from ._zero_stage3_departures import Departures
 
-_PATCH_ID, _PROTOCOL = "zero-stage3-lockstep", "1"
+_PATCH_ID, _PROTOCOL = "zero-stage3-lockstep", "2"
+_MEMBER = "_gradfix_lockstep"
 _ACTIONS = ("has nothing more to send", "gathers", "reduces the gradients of", "starts a forward pass", "takes a step")
 _NOTHING, _GATHER, _REDUCE, _PASS, _STEP = range(len(_ACTIONS))
 _WAY_OUT = (
     "ZeRO-3 needs every rank to run the same modules in the same order. Run each branch on every rank, on a dummy "
-    "input if need be, and add its output times zero; or pass the module that branches to "
-    "deepspeed.utils.set_z3_leaf_modules; or use ZeRO stage 2."
+    "input if need be, and add its output times zero; or use ZeRO stage 2; or pass the module that branches to "
+    "deepspeed.utils.set_z3_leaf_modules, which is safe only if that module is called itself, its input requires a "
+    "gradient, and it returns a tensor or a tuple of tensors, not a dict."
 )
 # A job whose order never settles must not wait for its peers at every module for ever.
 _CHECKS_PER_JOB, _CHECKS_PER_DEPARTURE = 10_000, 100
 _LONGEST_JOURNAL = 100_000
-_WITHIN_PASS_SECONDS, _BETWEEN_PASSES_SECONDS = 30.0, 600.0
 _DESCRIPTION_BYTES = 400
 
 Entry = Tuple[int, ...]  # an action, then the `ds_id` of each parameter
 
 
-def _all_same(values: list[int]) -> list[bool]:
-    least = least_over_ranks([*values, *(-value for value in values)])
+def _all_same(values: list[int], group: Any) -> list[bool]:
+    least = least_over_ranks([*values, *(-value for value in values)], group)
     return [low == -negated_high for low, negated_high in zip(least, least[len(values) :])]
 
 
-def _from_each_rank(text: str) -> list[str]:
+def _from_each_rank(text: str, group: Any) -> list[str]:
     encoded = text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
     ours = torch.tensor(list(encoded), dtype=torch.uint8, device=get_accelerator().current_device_name())
-    everyone = [torch.empty_like(ours) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, ours)
+    everyone = [torch.empty_like(ours) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, ours, group)
     return [bytes(theirs.tolist()).decode(errors="replace").rstrip() for theirs in everyone]
 
 
 class Lockstep:
-    """One for the process, since all its ZeRO-3 models share the ranks. Idle until the peers have confirmed it."""
+    """One for each set of data-parallel ranks, which all the ZeRO-3 models on those ranks share."""
 
-    def __init__(self) -> None:
-        self._active = False
-        self._names: dict[int, str] = {}
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.names: dict[int, str] = {}
+        self._ranks, self._departures = ranks, Departures(_PATCH_ID, ranks)
         self._journal: list[Entry] = []
         self._digest = 0  # tuples of integers hash alike in every process
         self._checks_left = _CHECKS_PER_JOB
 
-    def confirm_peers(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        agreement = Agreement(_PATCH_ID, _PROTOCOL) if dist.get_world_size() > 1 else None
-        original(optimizer, *args, **kwargs)  # holds barriers
-        if agreement is not None:
-            agreement.check()
-            self._names.update({param.ds_id: name for name, param in optimizer.module.named_parameters()})
-            self._active = True
-
-    def before_gather(self, original: Callable[..., Any], coordinator: Any, params: Any, *args: Any) -> Any:
-        if self._active:
-            absent = sorted(param.ds_id for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE)
-            if absent:
-                self._note((_GATHER, *absent), coordinator)
-        return original(coordinator, params, *args)
-
-    def before_reduce(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._active and (numbers := [param.ds_id for param in stage3_bucket(optimizer, args)]):
-            sorts = optimizer.reduce_scatter or not optimizer.contiguous_gradients
-            self._note((_REDUCE, *(sorted(numbers) if sorts else numbers)), _coordinator_of(optimizer))
-        return original(optimizer, *args, **kwargs)
-
-    def before_pass(self, original: Callable[..., Any], coordinator: Any) -> Any:
-        if self._active and not coordinator.is_complete_trace():  # only then does it hold collectives
-            self._note((_PASS,), coordinator)
-        return original(coordinator)
-
-    def before_step(self, original: Callable[..., Any], optimizer: Any) -> Any:
-        if self._active:
-            self._note((_STEP,), None)
-        return original(optimizer)
-
-    def before_module(self, original: Callable[..., Any], coordinator: Any, sub_module: Any) -> Any:
-        if not (self._active and coordinator.is_complete_trace() and self._checks_left > 0):
-            return original(coordinator, sub_module)
-        position = coordinator._PartitionedParameterCoordinator__step_id
-        recorded = coordinator._PartitionedParameterCoordinator__submodule_order
-        if position >= len(recorded) or recorded[position] is not sub_module:
-            self._confirm_departure(sub_module, position, recorded)
-        return original(coordinator, sub_module)
-
-    def _confirm_departure(self, module: Any, position: int, recorded: Any) -> None:
-        """Peers that keep to the recorded order are blocked in a collective, so this goes through the store."""
+    def confirm_departure(self, module: Any, position: int, recorded: Any, group: Any) -> None:
+        if self._checks_left <= 0:
+            return
         self._checks_left -= _CHECKS_PER_DEPARTURE
-        within_pass = 0 < position < len(recorded)
         get_accelerator().synchronize()
         ours = _describe_module(module)
-        try:
-            Agreement(_PATCH_ID, f"{ours} at position {position}").check(
-                _WITHIN_PASS_SECONDS if within_pass else _BETWEEN_PASSES_SECONDS
-            )
-        except PeerError:
+        if not self._departures.depart(f"{ours} at position {position}", group):
             before = _describe_module(recorded[position]) if position < len(recorded) else "nothing"
             raise PeerError(
                 f"ZeRO-3 ranks have diverged: rank {dist.get_rank()} runs {ours} where earlier passes ran {before}, "
-                f"and not every rank does so. {_WAY_OUT} If a rank is only slow, raise DS_GRADFIX_TIMEOUT."
-            ) from None
+                f"and not every rank does so. {_WAY_OUT}"
+            )
 
-    def _note(self, entry: Entry, coordinator: Any) -> None:
+    def note(self, entry: Entry, coordinator: Any, group: Any) -> None:
+        """Without a coordinator, the ranks compare whether or not the order is recorded."""
+        self._departures.collectives += 1
         self._digest = hash((self._digest, entry)) >> 1
         if len(self._journal) < _LONGEST_JOURNAL:
             self._journal.append(entry)
@@ -124,29 +85,96 @@ class Lockstep:
                 return
             self._checks_left -= 1
         journal, digest, self._journal, self._digest = self._journal, self._digest, [], 0
-        if not _all_same([digest])[0]:
-            raise PeerError(f"ZeRO-3 ranks have diverged: {self._first_difference(journal)}. {_WAY_OUT}")
+        if not _all_same([digest], group)[0]:
+            raise PeerError(f"ZeRO-3 ranks have diverged: {self._first_difference(journal, group)}. {_WAY_OUT}")
+        self._departures.confirmed = self._departures.collectives
 
-    def _first_difference(self, journal: list[Entry]) -> str:
-        longest = -least_over_ranks([-len(journal)])[0]
+    def _first_difference(self, journal: list[Entry], group: Any) -> str:
+        longest = -least_over_ranks([-len(journal)], group)[0]
         journal = journal + [(_NOTHING,)] * (longest - len(journal))
-        same = _all_same([hash(entry) >> 1 for entry in journal])
+        same = _all_same([hash(entry) >> 1 for entry in journal], group)
         if all(same):
             return "they have gathered or reduced different parameters since the last step"
         action, *numbers = journal[same.index(False)]
         # What all the ranks have in common would crowd out the names that matter.
-        known = range(-least_over_ranks([-max(numbers, default=0)])[0] + 1)
+        known = range(-least_over_ranks([-max(numbers, default=0)], group)[0] + 1)
         ours = set(numbers)
-        common = least_over_ranks([int(number in ours) for number in known])
+        common = least_over_ranks([int(number in ours) for number in known], group)
         telling = [number for number in numbers if not common[number]]
-        names = listed([self._names.get(number, f"parameter {number}") for number in telling or numbers])
-        said = _from_each_rank(f"{_ACTIONS[action]} {'only ' * bool(numbers and not telling)}{names}")
-        other = next((rank for rank, text in enumerate(said) if text != said[0]), None)
-        return (
-            f"every rank {said[0]}, in another order"
-            if other is None
-            else f"rank 0 {said[0]}, but rank {other} {said[other]}"
-        )
+        names = listed([self.names.get(number, f"parameter {number}") for number in telling or numbers])
+        said = _from_each_rank(f"{_ACTIONS[action]} {'only ' * bool(numbers and not telling)}{names}", group)
+        other = next((index for index, text in enumerate(said) if text != said[0]), None)
+        if other is None:
+            return f"every rank {said[0]}, in another order"
+        return f"rank {self._ranks[0]} {said[0]}, but rank {self._ranks[other]} {said[other]}"
+
+
+class _Member(NamedTuple):
+    lockstep: Lockstep
+    group: Any
+
+
+_confirmed: PerDefaultGroup[dict[tuple[int, ...], Lockstep]] = PerDefaultGroup(dict)
+
+
+def confirm_peers(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Tensor-parallel ranks hold other shards, so only the ranks that share parameters are compared."""
+    group = kwargs.get("dp_process_group")
+    ranks = ranks_in(group)
+    if len(ranks) == 1:
+        original(optimizer, *args, **kwargs)
+        return
+    lockstep, agreement = _confirmed().get(ranks) or Lockstep(ranks), Agreement(_PATCH_ID, _PROTOCOL, ranks)
+    original(optimizer, *args, **kwargs)  # holds barriers
+    agreement.check()
+    _confirmed()[ranks] = lockstep
+    lockstep.names.update({param.ds_id: name for name, param in optimizer.module.named_parameters()})
+    for owner in (optimizer, _coordinator_of(optimizer)):
+        setattr(owner, _MEMBER, _Member(lockstep, group))
+
+
+def before_gather(original: Callable[..., Any], coordinator: Any, params: Any, *args: Any) -> Any:
+    if _MEMBER not in coordinator.__dict__ and params:  # a model without an optimizer, such as a reference model
+        group = next(iter(params)).ds_process_group
+        lockstep = _confirmed().get(ranks_in(group))
+        setattr(coordinator, _MEMBER, lockstep and _Member(lockstep, group))
+    if member := coordinator.__dict__.get(_MEMBER):
+        absent = sorted([param.ds_id for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE])
+        if absent:
+            member.lockstep.note((_GATHER, *absent), coordinator, member.group)
+    return original(coordinator, params, *args)
+
+
+def before_reduce(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    member = optimizer.__dict__.get(_MEMBER)
+    if member and (numbers := [param.ds_id for param in stage3_bucket(optimizer, args)]):
+        sorts = optimizer.reduce_scatter or not optimizer.contiguous_gradients
+        entry = (_REDUCE, *(sorted(numbers) if sorts else numbers))
+        member.lockstep.note(entry, _coordinator_of(optimizer), member.group)
+    return original(optimizer, *args, **kwargs)
+
+
+def before_pass(original: Callable[..., Any], coordinator: Any) -> Any:
+    member = coordinator.__dict__.get(_MEMBER)
+    if member and not coordinator.is_complete_trace():  # only then does it hold collectives
+        member.lockstep.note((_PASS,), coordinator, member.group)
+    return original(coordinator)
+
+
+def before_step(original: Callable[..., Any], optimizer: Any) -> Any:
+    if member := optimizer.__dict__.get(_MEMBER):
+        member.lockstep.note((_STEP,), None, member.group)
+    return original(optimizer)
+
+
+def before_module(original: Callable[..., Any], coordinator: Any, sub_module: Any) -> Any:
+    member = coordinator.__dict__.get(_MEMBER)
+    if member and coordinator.is_complete_trace():
+        position = coordinator._PartitionedParameterCoordinator__step_id
+        recorded = coordinator._PartitionedParameterCoordinator__submodule_order
+        if position >= len(recorded) or recorded[position] is not sub_module:
+            member.lockstep.confirm_departure(sub_module, position, recorded, member.group)
+    return original(coordinator, sub_module)
 
 
 def _coordinator_of(optimizer: Any) -> Any:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
-import torch
-from deepspeed.accelerator import get_accelerator
+from ...errors import GradfixError
+from ._zero import PARTITIONS, add_zeros_to_partitions, as_micro_batch, at_boundary, listed, state_of, sums_of
 
-from ._zero import as_micro_batch, at_boundary, state_of
-
-PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 _STATE = "_gradfix_partitions"
 
 
@@ -20,25 +17,38 @@ class Partitions:
         self.final: set[int] = set()  # those of them whose sum is where the optimizer will read it
         self.cleared: set[int] = set()  # parameters whose partition is known to be zero
         self.incomplete = False
+        sums_of(optimizer).stock_drops_them = lambda optimizer: optimizer.micro_step_id == 0
 
     def complete(self, optimizer: Any) -> None:
-        """Add zeros for the parameters that the last pass missed. That also updates any host or NVMe copy."""
-        self.incomplete = False
-        missed = sorted(self.params.keys() - self.final - self.cleared)
-        if not missed:
-            return
-        unused, accelerator = set(missed) - self.summed, get_accelerator()
-        with accelerator.stream(optimizer.reduce_and_partition_stream):
-            for number in missed:
-                param = self.params[number]
-                zeros = torch.zeros_like(
-                    getattr(optimizer, PARTITIONS)[number], device=accelerator.current_device_name()
-                )
-                param.grad = torch.empty_like(param)  # older releases expect one to release
-                optimizer.partition_grads([param], [zeros])
-        if not accelerator.resolves_data_dependency():
-            optimizer.reduce_and_partition_stream.synchronize()
-        self.cleared |= unused
+        """Add zeros for the parameters that the last pass missed, except where a gradient is still in `.grad`."""
+        unreduced = self._unreduced(optimizer)
+        self.incomplete = bool(unreduced)
+        missed = sorted(self.params.keys() - self.final - self.cleared - unreduced)
+        if missed:
+            unused = set(missed) - self.summed
+            add_zeros_to_partitions(optimizer, [self.params[number] for number in missed])
+            self.cleared |= unused
+
+    def refuse_unreduced(self, optimizer: Any) -> None:
+        lost = set()
+        for number in self._unreduced(optimizer):
+            param = self.params[number]
+            if param.grad.any():
+                lost.add(param)
+            else:
+                param.grad = None
+        if lost:
+            names = listed([name for name, param in optimizer.module.named_parameters() if param in lost])
+            raise GradfixError(
+                f"{names} got a gradient that ZeRO-3 never reduced, so the step would not train them. That happens in "
+                "a leaf module (set_z3_leaf_modules) that is never called, or returns anything but a tensor or a "
+                "tuple of tensors. Mark another module as the leaf, or none."
+            )
+
+    def _unreduced(self, optimizer: Any) -> set[int]:
+        """Other parameters have a hook each, but those of a leaf module share one on the module, which may not fire."""
+        in_leaves = (param for params in optimizer.leaf_parameters.values() for param in params)
+        return {param.ds_id for param in in_leaves if param.grad is not None}
 
 
 def start_or_add(original: Callable[..., Any], optimizer: Any, params: Sequence[Any], gradients: Any) -> Any:
@@ -76,6 +86,7 @@ def complete_at_boundary(original: Callable[..., Any], optimizer: Any) -> Any:
 def complete_before_step(original: Callable[..., Any], optimizer: Any) -> Any:
     """With unmanaged accumulation, no backward pass is at the boundary."""
     if (partitions := _partitions(optimizer)) is not None and partitions.incomplete:
+        partitions.refuse_unreduced(optimizer)
         partitions.complete(optimizer)
     return start_again(original, optimizer)
 

@@ -23,6 +23,8 @@ def install(edits: Edits) -> None:
     SINGLE_PROLOGUE.join(edits)
     edits.wrap(DeepSpeedEngine, "__init__", _direct_backward.note_engine)
     edits.wrap(DeepSpeedEngine, "destroy", _direct_backward.forget_engine)
+    edits.wrap(DeepSpeedEngine, "allreduce_gradients", _direct_backward.note_reduction)
+    edits.wrap(DeepSpeedEngine, "step", _direct_backward.reduce_before_step)
     edits.wrap(OutputBackwardHookManager, "register_hooks_on_outputs", _direct_backward.note_forward)
     edits.wrap(torch.autograd, "backward", _direct_backward.backward)
 
@@ -34,6 +36,7 @@ PATCH = Patch(
     install=install,
     silent=True,
     changes_numbers="after a direct loss.backward(), every gradient is divided by the accumulation steps once",
+    requires=("zero-cleared-gradients",),  # a pass that DeepSpeed used to overlook now reaches the sums
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="the script calls loss.backward() itself, and the model returns anything but one tensor from one call",
 )

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
-
-from ...errors import GradfixError
 from ...registry import Edits, Patch
-
-
-def _require_scale(original: Callable[..., Any], engine: Any) -> Any:
-    if engine._running_engine_backward or engine._manual_backward_expected or engine.pipeline_parallelism:
-        return original(engine)
-    if engine.fp16_enabled() and engine.loss_scale() not in (0, 1):  # 0 asks for a dynamic scale
-        raise GradfixError(
-            f"the step will divide gradients by the fp16 loss_scale of {engine.loss_scale():g}, but this backward pass "
-            "did not apply it: call engine.backward(loss) or engine.scale(loss).backward()"
-        )
-    return original(engine)
 
 
 def install(edits: Edits) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     from ...registry.shape import expect
+    from ._clear_watch import close_every_watch
+    from ._unscaled_passes import UnscaledPasses
 
     expect(DeepSpeedEngine, "_backward_post_hook", uses=["needs_scaler", "_manual_backward_expected"])
-    edits.wrap(DeepSpeedEngine, "_backward_post_hook", _require_scale)
+    passes = UnscaledPasses()
+    edits.on_undo(close_every_watch)
+    edits.wrap(DeepSpeedEngine, "backward", passes.note_scaling)
+    edits.wrap(DeepSpeedEngine, "scale", passes.note_scaling)
+    edits.wrap(DeepSpeedEngine, "_backward_prologue", passes.before_pass)
+    edits.wrap(DeepSpeedEngine, "_backward_post_hook", passes.after_pass)
+    edits.wrap(DeepSpeedEngine, "_take_model_step", passes.before_step)
 
 
 PATCH = Patch(

@@ -27,7 +27,7 @@ PATCH = Patch(
     affected="",
     install=install,
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/988",),
-    requires=("zero-bucket-order", "zero-many-backwards"),
+    requires=("zero-bucket-order", "zero-many-backwards", "zero-failed-backward"),
     configs=({"zero_stage": (2,)},),
     only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",
 )

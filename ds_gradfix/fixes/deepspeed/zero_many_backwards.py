@@ -6,7 +6,6 @@ from ...registry import Edits, NotNeeded, Patch
 
 
 def install(edits: Edits) -> None:
-    from deepspeed.runtime.engine import DeepSpeedEngine
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Optimizer
 
     from ...registry.shape import expect, words
@@ -26,8 +25,6 @@ def install(edits: Edits) -> None:
         edits.wrap(Optimizer, "copy_grads_in_partition", handlers.offload_handler(trusts_config))
     edits.wrap(Optimizer, "independent_gradient_partition_epilogue", handlers.resume_sums)
     edits.wrap(Optimizer, "step", handlers.forget_sums)
-    edits.wrap(Optimizer, "zero_grad", handlers.discard_sums)
-    edits.wrap(DeepSpeedEngine, "zero_grad", handlers.discard_sums)
 
 
 PATCH = Patch(
@@ -38,7 +35,7 @@ PATCH = Patch(
     install=install,
     silent=True,
     changes_numbers="with ZeRO-1/2, several backward calls before one step now all count",
-    requires=("zero-accumulation", "zero-offload-unused"),
+    requires=("zero-accumulation", "zero-offload-unused", "zero-cleared-gradients"),
     configs=({"zero_stage": (1, 2)},),
     only_if="the script calls backward more than once before it calls step",
 )

@@ -10,15 +10,14 @@ def install(edits: Edits) -> None:
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Optimizer
 
     from ...registry.shape import expect
+    from . import _zero_stage3_lockstep as lockstep
     from ._zero import STAGE3_REDUCE
-    from ._zero_stage3_lockstep import Lockstep
 
     gather = "_PartitionedParameterCoordinator__all_gather_params"
     expect(Coordinator, gather, takes=["params"])
     expect(Coordinator, "trace_prologue", takes=["sub_module"], uses=["_invalidate_trace"])
     expect(Coordinator, "reset_step", uses=["assert_ints_same_as_other_ranks"])
     expect(Optimizer, STAGE3_REDUCE, uses=["partition_grads", "reduce_scatter"])
-    lockstep = Lockstep()
     edits.wrap(Optimizer, "__init__", lockstep.confirm_peers)
     edits.wrap(Coordinator, gather, lockstep.before_gather)
     edits.wrap(Coordinator, "trace_prologue", lockstep.before_module)

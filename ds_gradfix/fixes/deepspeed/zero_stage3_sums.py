@@ -10,11 +10,12 @@ def install(edits: Edits) -> None:
 
     from ...registry.shape import expect, words
     from . import _zero_stage3_sums as handlers
+    from ._zero import PARTITIONS
 
     epilogue = expect(Optimizer, "independent_gradient_partition_epilogue", uses=["reduce_and_partition_stream"])
     if "_fill_missing_grad_partitions" in words(epilogue):
         raise NotNeeded("the partitions of unused parameters are already cleared")
-    expect(Optimizer, "partition_grads", takes=["params_to_release"], uses=["micro_step_id", handlers.PARTITIONS])
+    expect(Optimizer, "partition_grads", takes=["params_to_release"], uses=["micro_step_id", PARTITIONS])
     expect(Optimizer, "zero_grad", uses=["micro_step_id"])
     edits.wrap(Optimizer, "partition_grads", handlers.start_or_add)
     edits.wrap(Optimizer, "independent_gradient_partition_epilogue", handlers.complete_at_boundary)
@@ -30,6 +31,7 @@ PATCH = Patch(
     install=install,
     silent=True,
     changes_numbers="with ZeRO-3, an unused parameter no longer gets an earlier step's gradient",
+    requires=("zero-cleared-gradients",),
     configs=({"zero_stage": (3,)},),
     only_if="some micro-batches leave a trainable parameter unused, or two backward calls have no forward between them",
 )
