@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from .....registry import Handler, Patch, Target, lazy_module
+from .....registry import Handler, Patch, lazy_module
 from .. import seams
 from ..output_hooks import MUTABLE_HOOKS
 from ..prologue import SINGLE_PROLOGUE
 
-_handlers = lazy_module(f"{__name__}.handlers")
+_handlers, _passes = lazy_module(f"{__name__}.handlers"), lazy_module(f"{__name__}.passes")
 
 
 def _probe() -> None:
     seams.DIVIDE_AT_OUTPUT.expect(uses=["gradient_accumulation_steps"])
     seams.PROLOGUE.expect(uses=["_support_torch_style_backward"])
     seams.POST_HOOK.expect(uses=["_running_engine_backward", "_backward_epilogue"])
-    Target(f"{seams.ENGINE}.scale").expect(lacks=["gradient_accumulation_steps"])
+    seams.SCALE.expect(lacks=["gradient_accumulation_steps"])
 
 
 PATCH = Patch(
@@ -23,6 +23,7 @@ PATCH = Patch(
     affected=">=0.18.3",
     silent=True,
     changes_numbers="after a direct loss.backward(), every gradient is divided by the accumulation steps once",
+    requires=("zero-cleared-gradients",),  # a pass that DeepSpeed used to overlook now reaches the sums
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="the script calls loss.backward() itself, and the model returns anything but one tensor from one call",
     probe=_probe,
@@ -30,6 +31,8 @@ PATCH = Patch(
         Handler(seams.INIT, _handlers.note_engine),
         Handler(seams.HOOK_OUTPUTS, _handlers.note_forward),
         Handler(seams.AUTOGRAD_BACKWARD, _handlers.backward),
+        Handler(seams.REDUCE, _passes.note_reduction),
+        Handler(seams.STEP, _passes.reduce_before_step),
     ),
     shares=(MUTABLE_HOOKS, SINGLE_PROLOGUE),
 )
