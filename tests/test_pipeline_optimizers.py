@@ -42,11 +42,15 @@ MODELS = {
 }
 
 
+# Clipping hides a wrongly scaled gradient, so every model runs without it. These also put the norm to the test.
+CLIPPED = ("frozen_stage_replicas", "no_parameters", "tied", "only_a_tied_head", "uneven_replicas")
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("model", MODELS)
-def test_clipped_training_matches(model, optimizer):
+@pytest.mark.parametrize(("model", "clip"), [*((model, 0.0) for model in MODELS), *((model, 0.1) for model in CLIPPED)])
+def test_training_matches(model, clip, optimizer):
     require(DEEPSPEED)
     config, tolerance = OPTIMIZERS[optimizer]
-    pipeline = replace(MODELS[model], config=config, clip=0.1, rate=2.0)
+    pipeline = replace(MODELS[model], config=config, clip=clip, rate=2.0, steps=2 if clip else 1)
     needs = ">=0.16.8" if optimizer == "fp16" and pipeline.replicas > 1 else ""  # to reduce fp16 on the CPU
     assert_right(DEEPSPEED, pipeline.fixture(model, tolerance=tolerance, runs_on_cpu=needs))

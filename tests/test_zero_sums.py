@@ -39,8 +39,15 @@ LOOPS = {
 @pytest.mark.parametrize("config", CONFIGS)
 def test_micro_batches_that_use_different_parameters(config, loop):
     loop, accumulation = LOOPS[loop]
-    config = {**CONFIGS[config], **accumulation, "gradient_clipping": 0.2}
-    assert_matches(config, loop=loop, route=any_route, optimizer=two_groups, tolerance=1e-3)
+    assert_matches(
+        {**CONFIGS[config], **accumulation}, loop=loop, route=any_route, optimizer=two_groups, tolerance=1e-3
+    )
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_clipping_norm_counts_the_same_gradients(config):
+    config = {**CONFIGS[config], **BY_HAND, "gradient_clipping": 0.2}
+    assert_matches(config, loop=many_backwards_loop, route=any_route, optimizer=two_groups, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("config", ["zero2_offload", "zero3_offload"])
