@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import datetime
 import importlib
 import inspect
 import io
@@ -324,14 +325,26 @@ def _plugin_off_before_the_ranks_start():
 
 
 @pytest.mark.usefixtures("_plugin_off_before_the_ranks_start")
-def test_a_rank_without_the_plugin_is_named(monkeypatch):
+def test_a_rank_without_the_plugin_is_named():
     def run():
         if dist.get_rank() == 0:
             ds_gradfix.apply()
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3))
         shard_of(mlp(), "cpu")(torch.randn(3, 4))
 
-    monkeypatch.setenv("DS_GRADFIX_TIMEOUT", "0.3")
-    refused(f"rank 1 did not confirm the ds_gradfix patch {PATCH_ID}", run, plugin=STOCK)
+    refused("rank 1 did not build its shard of the model within 0.3 s", run, plugin=STOCK)
+
+
+@pytest.mark.usefixtures("_plugin_off_before_the_ranks_start")
+def test_a_rank_that_is_slow_to_turn_the_plugin_on_is_waited_for(monkeypatch):
+    def run():
+        time.sleep(0.5 * dist.get_rank())
+        ds_gradfix.apply()
+        shard_of(mlp(), "cpu")(torch.randn(3, 4)).sum().backward()
+        return True
+
+    monkeypatch.setenv("DS_GRADFIX_TIMEOUT", "0.05")
+    assert on_ranks(TENSOR_PARALLEL, lambda device: run(), 2, STOCK) == [True, True]
 
 
 def test_a_rank_that_is_slow_to_load_its_model_is_waited_for(monkeypatch):

@@ -121,31 +121,47 @@ class Agreement:
         self._wait_for_all(default_seconds)
         return {rank: self._store.get(f"{self._prefix}/rank/{rank}").decode() for rank in self._ranks}
 
+    def require(self, ranks: Sequence[int]) -> Agreement:
+        """Apply the short time limit to just these ranks, for when a collective has brought only them together."""
+        self._wait_for_all(DEFAULT_SECONDS, ranks)
+        return self
+
+    def anyone_said(self, statement: str) -> bool:
+        """Call it after `wait`."""
+        return self._read(f"said/{statement}") > 0
+
+    def private_store(self) -> Any:
+        """Keys that only the ranks of this agreement share, and that no earlier one has used. Call it after `wait`."""
+        return dist.PrefixStore(f"{self._prefix}/private", self._store)
+
     def _post(self) -> None:
         prefix = f"{self._topic.prefix()}/{self._round}"
         if prefix != self._prefix:
             self._prefix = prefix
             self._store.set(f"{prefix}/rank/{dist.get_rank()}", self._statement)
-            for counter in (f"said/{self._statement}", f"posted/{dist.get_rank()}", "count"):
+            for counter in (f"said/{self._statement}", "count", f"posted/{dist.get_rank()}"):
                 self._store.add(f"{prefix}/{counter}", 1)
 
-    def _wait_for_all(self, default_seconds: float) -> None:
+    def _wait_for_all(self, default_seconds: float, ranks: Sequence[int] | None = None) -> None:
         seconds = time_limit(default_seconds)
-        if missing := self._missing_at(time.monotonic() + seconds):
+        if missing := self._missing_at(time.monotonic() + seconds, ranks):
             raise PeerError(
                 f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
                 "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is slow."
             )
 
-    def _missing_at(self, deadline: float) -> list[int]:
-        """Return as soon as all ranks have posted, or else at the deadline."""
+    def _missing_at(self, deadline: float, ranks: Sequence[int] | None = None) -> list[int]:
+        """Return as soon as `ranks`, by default all, have posted, or else at the deadline."""
         pause = 0.001
         while True:
             self._post()
             if self._read("count") >= len(self._ranks):
                 return []
-            if time.monotonic() > deadline:
-                return [rank for rank in self._ranks if not self._read(f"posted/{rank}")]
+            late = time.monotonic() > deadline
+            if late or ranks:
+                missing = [rank for rank in ranks or self._ranks if not self._read(f"posted/{rank}")]
+                if late or not missing:
+                    return missing
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
 

@@ -31,11 +31,13 @@ class PerDefaultGroup(Generic[State]):
 
 
 def job_timeout(group: Any = None) -> datetime.timedelta:
-    """The longest wait that the default group, or `group`, allows. Torch's default for a backend that does not say."""
+    """The longest wait that the default group, or `group`, allows."""
     timeouts = []
     for each in (dist.group.WORLD, group or dist.group.WORLD):
         for device in getattr(each, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]:
             with contextlib.suppress(AttributeError, RuntimeError):
                 timeouts.append(each._get_backend(device).options._timeout)
-    longest: datetime.timedelta = max(timeouts, default=dist.constants.default_pg_timeout)
+    if not timeouts:  # the backend does not say, but torch gives the same timeout to a store that it creates
+        timeouts = [dist.constants.default_pg_timeout, dist.distributed_c10d._get_default_store().timeout]
+    longest: datetime.timedelta = max(timeouts)
     return longest

@@ -14,8 +14,6 @@ from ...boundary.agreement import Agreement
 from ...errors import GradfixError
 
 NAME = "_gradfix_placeholder"
-# Stages can be minutes apart here, after loading weights, and only a stage with an idle group waits.
-WAIT_SECONDS = 600.0
 _EMPTY, _FROZEN, _TRAINS = "012"
 
 
@@ -45,7 +43,7 @@ def _fill(engine: Any, groups: list[dict[str, Any]]) -> None:
     agreement = Agreement("pipeline-idle-stage", states or _EMPTY, stages)
     if set(states) <= {_TRAINS}:
         return
-    everyone = agreement.statements(WAIT_SECONDS).values()
+    everyone = agreement.wait("build its optimizer").statements().values()
     least_that_needs_one = _FROZEN if engine.zero_optimization() or engine.bfloat16_enabled() else _TRAINS
     for index, group in enumerate(groups):
         if states[index] != _TRAINS and any(other[index : index + 1] >= least_that_needs_one for other in everyone):

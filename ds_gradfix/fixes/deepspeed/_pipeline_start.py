@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch.distributed as dist
+
 from ...boundary.agreement import Agreement
 from ...registry import Edits
-
-# An engine built before the patch is checked at its first step, which ranks may reach at different times.
-LATE_SECONDS = 60.0
 
 
 def agree_at_start(
@@ -33,12 +32,14 @@ def agree_at_start(
     def initialise(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         agreement = post()
         original(engine, *args, **kwargs)
-        agreement.check()
+        # DeepSpeed has just summed over these ranks. Other replicas may still be loading their weights.
+        met = dist.get_process_group_ranks(engine.grid.get_model_parallel_group())
+        agreement.require(met).wait("build its pipeline engine").check()
         set_up(engine)
 
     def ensure_ready(engine: Any) -> None:
         if mark not in vars(engine):
-            post().check(LATE_SECONDS)
+            post().wait("reach its first step with the patch").check()
             set_up(engine)
 
     edits.wrap(PipelineEngine, "__init__", initialise)

@@ -27,6 +27,13 @@ def expect_backward_step() -> Any:
     return expect_leading(core("pipeline_parallel.schedules"), "backward_step", leading, uses=["retain_grad"])
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, when the host must not wait for the GPU."""
+    import torch
+
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def as_list(value: Any) -> list[Any]:
     """Megatron passes one tensor, model chunk or process group either bare or in a list."""
     return value if isinstance(value, list) else [value]

@@ -13,7 +13,7 @@ from ...errors import PeerError
 from ...registry import Edits
 from ...registry.shape import parameters
 from ._peers import Peers
-from ._targets import core, expect_leading, groups_of_schedule, pipeline_groups
+from ._targets import core, expect_leading, groups_of_schedule, is_capturing, pipeline_groups
 
 Function = Callable[..., Any]
 
@@ -98,8 +98,7 @@ class TiedCheck:
     def _reduce(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._parameters, args), **kwargs)
         model = arguments["model"]
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if model[0] not in self._untied_models and not is_capturing:
+        if model[0] not in self._untied_models and not is_capturing():
             groups = [group for group in pipeline_groups(arguments.get("pp_group")) if dist.get_world_size(group) > 1]
             copies = [copy for group in groups for copy in self._compare(arguments, group)]
             if len(groups) <= 1 and max(copies, default=Copy.UNTIED) <= Copy.UNTIED:

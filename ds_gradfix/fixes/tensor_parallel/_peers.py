@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from ...boundary.agreement import Agreement
+from ...boundary.job import PerDefaultGroup, job_timeout
 from ...registry import Edits
 from .gradients import PATCH
 
 PROTOCOL = "1"
-# By default group, since a process can destroy that and start another.
-_agreements: weakref.WeakKeyDictionary[Any, Agreement] = weakref.WeakKeyDictionary()
-_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def agreement() -> Agreement:
-    if dist.group.WORLD not in _agreements:
-        _agreements[dist.group.WORLD] = Agreement(PATCH.id, PROTOCOL)
-    return _agreements[dist.group.WORLD]
+agreement = PerDefaultGroup(lambda: Agreement(PATCH.id, PROTOCOL))
+_host_group = PerDefaultGroup(lambda: dist.new_group(backend="gloo", timeout=job_timeout()))
 
 
 def post_early(edits: Edits) -> None:
-    """Post as soon as there is a store: ranks can finish loading a large model minutes apart."""
+    """Post as soon as there is a store, so that no rank waits while another loads a large model."""
 
     def post() -> None:
         with contextlib.suppress(RuntimeError):  # a backend without a store is no concern until a shard is built
@@ -50,9 +43,3 @@ def lengths_on_all_ranks(length: int, device: torch.device | None = None) -> lis
     lengths = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(lengths, mine, group=group)
     return list(torch.cat(lengths).tolist())
-
-
-def _host_group() -> Any:
-    if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
-    return _host_groups[dist.group.WORLD]

@@ -29,7 +29,7 @@ def make_trainable_shard(original: Callable[..., Any], *args: Any, **kwargs: Any
     if any(isinstance(action, _COLLECTIVES) for actions in rules for action in actions.values()):
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         if (given["rank"], given["world_size"]) == (dist.get_rank(), dist.get_world_size()):
-            agreement().check()
+            agreement().wait("build its shard of the model").check()
             record_splits(shard, given["module"], given["config"].state_rules)
             _prepare(shard, wrappers, _splits_layer_by_layer(shard, list(wrappers.values()), given["config"]))
     return made
