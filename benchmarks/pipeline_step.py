@@ -23,6 +23,7 @@ from pipeline_workloads import MICRO_BATCH, WORKLOADS, Workload
 from torch import nn
 
 import ds_gradfix
+from ds_gradfix.boundary.transport import DistributedTransport
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
@@ -125,6 +126,10 @@ def traffic(step: Step) -> tuple[int, int]:
         return send(tensor, *args, **kwargs)
 
     dist.send, dist.isend = functools.partial(counted, dist.send), functools.partial(counted, dist.isend)
+    send_frame = DistributedTransport.send_frame
+    DistributedTransport.send_frame = lambda self, peer, frame: counted(
+        functools.partial(send_frame, self, peer), frame
+    )
     step()
     return len(sizes), sum(sizes)
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import os
+import time
+import weakref
 from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import torch
 import torch.distributed as dist
 
 from ..errors import PeerError
+from .agreement import Agreement
+from .job import job_timeout
 
 
 class Transfer(NamedTuple):
@@ -34,51 +39,86 @@ class Transport(Protocol):
         """Make whatever the peers wait for from this rank fail, with this reason."""
 
 
-def _timeout_of_the_job(device: torch.device) -> dict[str, Any]:
-    """The side groups wait as long as the user lets the job's own group wait."""
-    try:
-        return {"timeout": dist.group.WORLD._get_backend(device).options._timeout}
-    except (AttributeError, RuntimeError):
-        return {}
+_LINGER_SECONDS = 0.2
+_NO_FAILURE = "?"
+# By id. Held here so that a forked child, such as a data loader's, cannot free groups whose threads it does not have.
+_open_groups: dict[int, list[Any]] = {}
+
+
+def _release(groups: list[Any], owner: int) -> None:
+    if os.getpid() == owner:
+        _open_groups.pop(id(groups)).clear()
 
 
 class _Watched:
-    def __init__(self, work: Any, explain: Callable[[Exception], PeerError]) -> None:
-        self._work, self._explain = work, explain
+    def __init__(self, work: Any, timeout: datetime.timedelta, explain: Callable[[Exception], PeerError]) -> None:
+        self._work, self._timeout, self._explain = work, timeout, explain
 
     def wait(self) -> None:
         try:
-            self._work.wait()
+            self._work.wait(self._timeout)
         except RuntimeError as error:
             raise self._explain(error) from error
 
 
 class DistributedTransport:
-    """Every rank of the job must create this at the same point, with the same `pipelines` (ranks in stage order).
+    """Every rank of `pipeline` (ranks in stage order) must create this, or `open` it again, at the same point.
 
     Frames use one gloo group for each direction. Between two ranks a group then holds only sends or only receives,
     so a receive that is posted early cannot get ahead of a send. Device tensors are moved only when the schedule says
     so, on the default group, in the order that the framework itself uses.
+
+    The groups are not registered with torch, whose names for later groups would depend on when a rank freed these.
     """
 
-    def __init__(self, pipelines: Sequence[Sequence[int]], device: torch.device) -> None:
+    def __init__(self, patch_id: str, pipeline: Sequence[int], device: torch.device) -> None:
         self.device = device
-        self._rank = dist.get_rank()
-        self._groups: dict[tuple[int, int], Any] = {}  # by (sender, receiver)
-        for ranks in pipelines:
-            onward, back = (dist.new_group(list(ranks), backend="gloo", **_timeout_of_the_job(device)) for _ in "ab")
-            for earlier, later in zip(ranks, ranks[1:]):
-                if self._rank in (earlier, later):
-                    self._groups[earlier, later], self._groups[later, earlier] = onward, back
+        self._patch_id, self._rank = patch_id, dist.get_rank()
+        self._stages = {rank: stage for stage, rank in enumerate(pipeline)}
+        self._stage = self._stages[self._rank]
+        self._groups: list[Any] = []  # onward and back
+        self._release: Callable[[], object] = lambda: None
+        self._used_at, self._has_reported = 0.0, False
+        self.open()
+
+    def open(self) -> None:
+        """Call it before each schedule: a script may have changed the job's timeout, or closed this."""
+        self._timeout = job_timeout()
+        if self._has_reported:
+            self.report(_NO_FAILURE)
+        if self._groups or len(self._stages) == 1:
+            return
+        meeting = Agreement(f"{self._patch_id} (connection)", "ready", list(self._stages))
+        self._store = meeting.wait("connect to its pipeline").private_store()
+        self._groups = [
+            dist.ProcessGroupGloo(dist.PrefixStore(way, self._store), self._stage, len(self._stages), self._timeout)
+            for way in ("onward", "back")
+        ]
+        _open_groups[id(self._groups)] = self._groups
+        self._release = weakref.finalize(self, _release, self._groups, os.getpid())
+
+    def close(self) -> None:
+        # gloo resets its sockets, which drops what the kernel has not yet sent of the last frame.
+        time.sleep(max(0.0, self._used_at + _LINGER_SECONDS - time.monotonic()))
+        self._release()
+
+    def note_end_of_schedule(self) -> None:
+        self._used_at = time.monotonic() if self._groups else 0.0
+
+    def report(self, reason: str) -> None:
+        """Leave a reason for the neighbours to quote, should they lose this rank."""
+        self._has_reported = reason != _NO_FAILURE
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"failed/{self._rank}", reason)
 
     def is_on_host(self, tensor: torch.Tensor) -> bool:
         return bool(tensor.is_cpu)
 
     def send_frame(self, peer: int, frame: torch.Tensor) -> Any:
-        return self._post(dist.isend, frame, peer, self._groups[self._rank, peer])
+        return self._post(self._groups[self._stages[peer] < self._stage].send, frame, peer)
 
     def receive_frame(self, peer: int, frame: torch.Tensor) -> Any:
-        return self._post(dist.irecv, frame, peer, self._groups[peer, self._rank])
+        return self._post(self._groups[self._stages[peer] > self._stage].recv, frame, peer)
 
     def move(self, transfers: Sequence[Transfer], together: bool) -> None:
         if together:
@@ -90,24 +130,23 @@ class DistributedTransport:
             (dist.send if outgoing else dist.recv)(tensor, peer)
 
     def abort(self, reason: str) -> None:
-        with contextlib.suppress(RuntimeError):
-            dist.distributed_c10d._get_default_store().set(f"ds_gradfix/failed/{self._rank}", reason)
+        self.report(reason)
         # gloo has no call to close a group, but closes one whose wait times out: so wait against the flow.
-        for (sender, receiver), group in self._groups.items():
-            post, peer = (dist.irecv, receiver) if sender == self._rank else (dist.isend, sender)
-            with contextlib.suppress(RuntimeError):
-                post(torch.zeros(1, device="cpu"), peer, group).wait(datetime.timedelta(milliseconds=1))
+        onward, back = self._groups
+        for stage, posts in ((self._stage + 1, (onward.recv, back.send)), (self._stage - 1, (onward.send, back.recv))):
+            for post in posts if 0 <= stage < len(self._stages) else ():
+                with contextlib.suppress(RuntimeError):
+                    post([torch.zeros(1, device="cpu")], stage, 0).wait(datetime.timedelta(milliseconds=1))
 
-    def _post(self, start: Callable[..., Any], frame: torch.Tensor, peer: int, group: Any) -> _Watched:
+    def _post(self, start: Callable[..., Any], frame: torch.Tensor, peer: int) -> _Watched:
         try:
-            return _Watched(start(frame, peer, group), lambda error: self._lost(peer, error))
+            return _Watched(start([frame], self._stages[peer], 0), self._timeout, lambda error: self._lost(peer, error))
         except RuntimeError as error:
             raise self._lost(peer, error) from error
 
     def _lost(self, peer: int, error: Exception) -> PeerError:
-        key = f"ds_gradfix/failed/{peer}"
+        key = f"failed/{peer}"
         with contextlib.suppress(RuntimeError):  # the store may have gone with the peer
-            store = dist.distributed_c10d._get_default_store()
-            if store.compare_set(key, "", "?") != b"?":  # unlike `get`, this never waits
-                return PeerError(store.get(key).decode())
+            if self._store.compare_set(key, "", _NO_FAILURE).decode() != _NO_FAILURE:  # unlike `get`, this never waits
+                return PeerError(self._store.get(key).decode())
         return PeerError(f"rank {self._rank} lost its pipeline neighbour, rank {peer}, which died or is stuck: {error}")

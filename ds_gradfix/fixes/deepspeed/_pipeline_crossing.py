@@ -10,18 +10,22 @@ import torch
 
 from ...boundary.slices import Slices
 from ...boundary.stage import Arrival, Seeds, Stage
-from ...boundary.transport import DistributedTransport, Transport
-from ...errors import BoundaryError, PatchError, PeerError
+from ...boundary.transport import DistributedTransport
+from ...errors import BoundaryError, GradfixError, PatchError, PeerError
 
 ATTRIBUTE = "_gradfix_crossing"
 
 
-def connect(engine: Any) -> Crossing:
-    """Every rank of the job must call this at the same point."""
-    pipelines = engine.grid.pipe_groups if engine.num_stages > 1 else []
-    crossing = Crossing(engine, DistributedTransport(pipelines, torch.device(engine.device)))
-    setattr(engine, ATTRIBUTE, crossing)
-    return crossing
+def connect(patch_id: str, engine: Any) -> None:
+    """Every stage of the pipeline must call this at the same point."""
+    pipeline = [engine.grid.stage_to_global(stage) for stage in range(engine.num_stages)]
+    setattr(engine, ATTRIBUTE, Crossing(engine, DistributedTransport(patch_id, pipeline, torch.device(engine.device))))
+
+
+def disconnect(destroy: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if crossing := vars(engine).get(ATTRIBUTE):
+        crossing.close()
+    return destroy(engine, *args, **kwargs)
 
 
 def claim_gradients(engine: Any, buffer_id: int) -> None:
@@ -43,7 +47,7 @@ class Crossing:
     wait for a commit instruction.
     """
 
-    def __init__(self, engine: Any, transport: Transport) -> None:
+    def __init__(self, engine: Any, transport: DistributedTransport) -> None:
         self.stage = Stage(transport, f"stage {engine.stage_id} (rank {engine.global_rank})")
         self.gradients: dict[int, list[torch.Tensor]] = {}
         self._transport = transport
@@ -51,14 +55,23 @@ class Crossing:
         self._activation_slices: Slices | None = None
         self._gradient_slices: Slices | None = None
         self._keeps_outputs = True
+        self._transfers_left = 0
         self._failure = ""
         stages = (engine.stage_id - 1, engine.stage_id + 1)
         self._neighbours = [engine.grid.stage_to_global(s) if 0 <= s < engine.num_stages else -1 for s in stages]
+
+    def close(self) -> None:
+        """DeepSpeed lets a destroyed engine run on, so the next schedule connects again."""
+        self.stage = Stage(self._transport, self.stage.name)
+        self._transport.close()
 
     @contextlib.contextmanager
     def schedule(self, engine: Any, micro_batches: int, phases: int, keep_outputs: bool) -> Iterator[None]:
         if self._failure:
             raise PeerError(f"this pipeline cannot go on, because its stages are out of step: {self._failure}")
+        self._transport.open()
+        directions = 2 if torch.is_grad_enabled() else 1
+        self._transfers_left = micro_batches * phases * directions * sum(peer >= 0 for peer in self._neighbours)
         # Slicing happens in transit, so every forward and backward instruction, stock or not, sees whole tensors.
         partitioned = engine.is_pipe_partitioned, engine.is_grad_partitioned
         self._activation_slices, self._gradient_slices = (
@@ -77,18 +90,30 @@ class Crossing:
             raise
         finally:
             engine.is_pipe_partitioned, engine.is_grad_partitioned = partitioned
+            self._transport.note_end_of_schedule()
             self._keeps_outputs = True
             self._arrivals.clear()
             self.gradients.clear()
 
     def _give_up(self, error: BaseException) -> None:
-        # Scripts catch the end of their data and start another epoch, which works if nothing was sent yet.
-        harmless = isinstance(error, StopIteration) and not self.stage.has_moved_data
-        if not harmless and max(self._neighbours) >= 0:
+        # The stages are still in step if the script's own error came before the first transfer or after the last.
+        in_step = not self.stage.has_moved_data or self._transfers_left == 0
+        harmless = in_step and not isinstance(error, GradfixError)
+        if max(self._neighbours) >= 0:
             own = f"{self.stage.name} failed with {type(error).__name__}: {error}"
-            self._failure = str(error) if isinstance(error, PeerError) else own
-            self._transport.abort(self._failure)
+            if not harmless:
+                self._failure = str(error) if isinstance(error, PeerError) else own
+                self._transport.abort(self._failure)
+            else:
+                self._transport.report(own)
+                with contextlib.suppress(PeerError):  # the script's error is the one to raise
+                    self.stage.finish()
         self.stage.forget()
+
+    def transfer(self, instruction: Callable[..., None], *args: Any) -> None:
+        """Run one of the four methods that follow."""
+        instruction(self, *args)
+        self._transfers_left -= 1
 
     def send_activations(self, engine: Any, buffer_id: int, phase: int | None = None) -> None:
         outputs, slices = engine.pipe_buffers["outputs"], self._activation_slices

@@ -13,7 +13,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from ...boundary.frames import PROTOCOL
 from ...errors import PatchError
 from ...registry import Conflict, Edits, shape
-from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect
+from ._pipeline_crossing import ATTRIBUTE, Crossing, claim_gradients, connect, disconnect
 from ._pipeline_shortcuts import install_shortcuts, may_read_sent_outputs, replayed
 from ._pipeline_start import agree_at_start
 from .pipeline_checkpoint import ADAPTED
@@ -71,11 +71,13 @@ class Instructions:
         self._edits = edits
         self._dual_pipe = getattr(sys.modules.get("deepspeed.runtime.pipe.dualpipev"), "DualPipeVEngine", None)
         _check_shape(self._dual_pipe)
-        self._ensure_ready = agree_at_start(edits, patch_id, PROTOCOL, then=connect)
+        self._ensure_ready = agree_at_start(edits, patch_id, PROTOCOL, then=functools.partial(connect, patch_id))
 
     def install(self) -> None:
         install_shortcuts(self._edits)
         wrap = self._edits.wrap
+        if hasattr(PipelineEngine, "destroy"):
+            wrap(PipelineEngine, "destroy", disconnect)
         wrap(PipelineEngine, "_exec_schedule", self._run_schedule)
         wrap(PipelineEngine, "_exec_forward_pass", self._forward)
         wrap(PipelineEngine, "_exec_backward_pass", self._backward)
@@ -107,7 +109,7 @@ class Instructions:
         crossing.refuse_stock_partitioning(engine)
         if timed:
             engine.timers(timer).start()
-        ours(crossing, engine, buffer_id)
+        crossing.transfer(ours, engine, buffer_id)
         crossing.stage.commit()
         if timed:
             engine.timers(timer).stop()
@@ -141,7 +143,7 @@ class Instructions:
         original(engine, buffer_id, phase)
 
     def _dual_transfer(self, ours: Callable[..., None], _: Original, engine: Any, buffer_id: int, phase: int) -> None:
-        ours(self._crossing(engine), engine, buffer_id, phase)
+        self._crossing(engine).transfer(ours, engine, buffer_id, phase)
 
     def _dual_commit(self, original: Original, engine: Any) -> None:
         self._crossing(engine).stage.commit(together=True)
