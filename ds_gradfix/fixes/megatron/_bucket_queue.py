@@ -1,12 +1,16 @@
-"""Decide when each of DDP's bucket groups is reduced, in an order that does not depend on the data."""
+"""Decide when each of DDP's bucket groups is reduced, in an order that does not depend on a rank's data."""
 
 from __future__ import annotations
 
 import collections
+import itertools
 import statistics
-from typing import Any
+from typing import Any, Callable
 
 from ...errors import GradfixError
+from ._bucket_order import Lane
+
+_serials = itertools.count()
 
 
 class Slot:
@@ -14,19 +18,33 @@ class Slot:
 
     def __init__(self, names: dict[Any, str], queue: Queue) -> None:
         self.names, self.queue = names, queue
-        self.expected: dict[Any, int] = {}  # how many gradients complete a parameter; unknown in the first step
+        self.expected: dict[Any, int] = {}  # how many gradients complete a parameter; unknown until it has had one
+        self.position: int | None = None  # how many gradients the model had got when this was last completed
+        self.carried = 0  # gradients of earlier steps, with no zero_grad_buffer since
+        self.first_round = (0, 0)  # `carried`, and the last step's gradients, when zero_grad_buffer first found any
         self.reset()
 
     def reset(self) -> None:
         self.arrived: collections.Counter[Any] = collections.Counter()
         self.incomplete = len(self.names)
+        self.last_arrival = 0
         self.launched = False
         self.missed: Any = None
 
     def count(self, parameter: Any) -> None:
+        self.queue.arrivals += 1
+        self.last_arrival = self.queue.arrivals
         self.arrived[parameter] += 1
         if self.arrived[parameter] == self.expected.get(parameter):
             self.incomplete -= 1
+
+    def may_hold_old_sums(self, group: Any, skipped_clearing: bool) -> bool:
+        """Whether stock would stop here over a missing zero_grad_buffer, in this step or among the first ones."""
+        if not (skipped_clearing or all(self.first_round)):
+            return False
+        if not any(self.first_round):
+            return not getattr(group, "is_first_batch", False)
+        return not self.arrived or self.carried + sum(self.arrived.values()) != sum(self.first_round)
 
     def too_late(self, parameter: Any) -> GradfixError:
         return GradfixError(
@@ -38,27 +56,62 @@ class Slot:
 
 
 class Queue:
-    """The bucket groups of one DDP model, in the order in which backward usually completes them."""
+    """The bucket groups of one DDP model, in the order in which backward completed them in its first step."""
 
     def __init__(self, model: Any) -> None:
         names = {parameter: name for name, parameter in model.module.named_parameters()}
-        position = {parameter: index for index, parameter in enumerate(names)}
-        groups = model.bucket_groups + model.expert_parallel_bucket_groups
-        groups = sorted(groups, key=lambda group: -min(position.get(parameter, 0) for parameter in group.params))
-        self.slots = {group: Slot({p: names.get(p, "a parameter") for p in group.params}, self) for group in groups}
+        kinds = model.expert_parallel_bucket_groups, model.bucket_groups
+        self.lanes = [Lane(groups) for groups in kinds if groups]
+        self.slots = {
+            group: Slot({p: names.get(p, "a parameter") for p in group.params}, self)
+            for lane in self.lanes
+            for group in lane.bucket_groups
+        }
+        self.serial = next(_serials)  # names the model without keeping it alive
         self.chunks = [self]  # the queues of all chunks of an interleaved model, last chunk first
-        self.in_step = False
-        self.overlaps = True
-        self.reset()
+        self._order = list(self.slots)
+        self._begin(skipped_clearing=False)
 
-    def reset(self) -> None:
-        self._waiting = collections.deque(self.slots)
+    def _begin(self, skipped_clearing: bool) -> None:
+        self._skipped_clearing = skipped_clearing
+        self.arrivals = 0
+        self.sent = self._finished = False
+        self._waiting = collections.deque(self._order)
         for slot in self.slots.values():
             slot.reset()
+
+    def clear(self) -> None:
+        """Begin a step at `zero_grad_buffer`."""
+        for slot in self.slots.values():
+            if not any(slot.first_round):
+                slot.first_round = slot.carried, sum(slot.arrived.values())
+            slot.carried = 0
+        self._begin(skipped_clearing=False)
+
+    def resume(self) -> None:
+        """Begin a step without `zero_grad_buffer`, if the last one is over. As on stock, it has no overlap."""
+        for queue in self.chunks if self._finished else ():
+            if queue._finished:
+                for slot in queue.slots.values():
+                    slot.carried += sum(slot.arrived.values())
+                queue._begin(skipped_clearing=True)
+
+    def refuse_uncleared(self) -> None:
+        """A second reduction can multiply the last step's sums, and we cannot see whether the script zeroed them."""
+        slots = () if self.sent else self.slots.items()
+        if any(slot.may_hold_old_sums(group, self._skipped_clearing) for group, slot in slots):
+            raise GradfixError(
+                "overlap_grad_reduce: a step began without zero_grad_buffer(). Call it before every step."
+            )
+
+    def has_launched(self) -> bool:
+        return any(slot.launched for queue in self.chunks for slot in queue.slots.values())
 
     def launch_complete(self, *args: Any, **kwargs: Any) -> None:
         """Launch up to the first group that still waits for a gradient."""
         for queue in self.chunks:
+            if queue._skipped_clearing or queue._finished:
+                return
             while queue._waiting:
                 slot = queue.slots[queue._waiting[0]]
                 if slot.incomplete and not slot.launched:
@@ -70,11 +123,31 @@ class Queue:
         for queue in self.chunks[: self.chunks.index(self) + 1]:
             while queue._waiting:
                 queue._waiting.popleft().start_grad_sync(*args, **kwargs)
+            queue.sent = True
 
-    def learn(self) -> None:
+    def finish(self, before_collective: Callable[[], None]) -> None:
+        """Learn from the step. Every rank must call this at the same point, since they may agree on a new order."""
+        self._finished = True
+        self._learn_counts()
+        if all(queue._finished for queue in self.chunks):
+            for queue in self.chunks:
+                queue._learn_order(before_collective)
+
+    def _learn_order(self, before_collective: Callable[[], None]) -> None:
+        if due := [lane for lane in self.lanes if lane.end_step()]:
+            before_collective()
+            for lane in due:
+                lane.agree([self.slots[group].position for group in lane.bucket_groups])
+            # All ranks of a reduction give it the same place, so no two wait for each other, even across lanes.
+            places = {group: place for lane in self.lanes for group, place in zip(lane.bucket_groups, lane.places)}
+            self._order = sorted(self.slots, key=places.__getitem__)
+
+    def _learn_counts(self) -> None:
         """Expect as many gradients as any step has brought, and no fewer than most parameters get."""
         counts = [count for slot in self.slots.values() for count in slot.arrived.values()]
         usual = statistics.median_high(counts) if counts else 0
         for slot in self.slots.values():
-            for parameter in slot.names if usual else ():
-                slot.expected[parameter] = max(usual, slot.arrived[parameter], slot.expected.get(parameter, 0))
+            for parameter, count in slot.arrived.items():
+                slot.expected[parameter] = max(usual, count, slot.expected.get(parameter, 0))
+            if all(slot.arrived[parameter] == slot.expected.get(parameter) for parameter in slot.names):
+                slot.position = slot.last_arrival

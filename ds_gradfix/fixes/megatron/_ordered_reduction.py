@@ -5,24 +5,27 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
+from ...boundary.job import PerDefaultGroup
 from ...errors import GradfixError
 from ...registry import Edits, Unrecognised
 from ...registry.shape import expect
 from ._bucket_queue import Queue, Slot
-from ._peers import Peers
+from ._peers import Peers, ranks_of
 from ._targets import as_list, core, expect_leading
+from ._turns import Turns
 
 Function = Callable[..., Any]
 
 
 def _process_groups(queue: Queue) -> list[Any]:
-    names = ("data_parallel_group", "intra_distributed_optimizer_instance_group")
-    return list({getattr(group, name, None): None for group in queue.slots for name in names}.keys() - {None})
+    return [group for lane in queue.lanes for group in lane.process_groups]
 
 
 class OrderedReduction:
     def __init__(self, patch_id: str) -> None:
-        self._peers = Peers(patch_id, protocol=1)
+        self._patch_id, self._peers = patch_id, Peers(patch_id, protocol=2)
+        self._turns_by_ranks: PerDefaultGroup[dict[tuple[int, ...], Turns]] = PerDefaultGroup(dict)
+        self._turns: weakref.WeakKeyDictionary[Queue, Turns] = weakref.WeakKeyDictionary()
         self._queues: weakref.WeakKeyDictionary[Any, Queue] = weakref.WeakKeyDictionary()
         self._slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()  # by id of bucket group
         self._unconfirmed: weakref.WeakSet[Queue] = weakref.WeakSet()
@@ -49,6 +52,9 @@ class OrderedReduction:
             queue = self._queues[model] = Queue(model)
             self._slots.update({id(group): slot for group, slot in queue.slots.items()})
             self._unconfirmed.add(queue)
+            replicas = getattr(model, "dp_cp_group", None) or (queue.lanes and queue.lanes[-1].process_groups[0])
+            ranks = ranks_of(replicas) if replicas else ()
+            self._turns[queue] = self._turns_by_ranks().setdefault(ranks, Turns(self._patch_id, ranks))
             for process_group in _process_groups(queue):
                 self._peers.post(process_group)
         return self._queues.get(model)
@@ -59,8 +65,8 @@ class OrderedReduction:
 
     def _begin_step(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         if queue := self._track(model):
-            queue.reset()
-            queue.in_step = True
+            queue.clear()
+            self._turns_of(queue).cleared(queue)
         return original(model, *args, **kwargs)
 
     def _link(self, original: Function, **options: Any) -> Any:
@@ -79,20 +85,18 @@ class OrderedReduction:
         slot = self._slots.get(id(group))
         if slot is None:
             return original(group, param, *args, **kwargs)
+        queue = slot.queue
+        queue.resume()
         if slot.launched:
-            slot.missed = param  # harmless between steps, as in a warm-up pass that is then discarded
+            slot.missed = param
         elif group.is_last_microbatch:
             slot.count(param)
-            if not slot.incomplete and self._may_overlap(slot.queue):
-                slot.queue.launch_complete(*args, **kwargs)
+            if not slot.incomplete and self._turns_of(queue).is_turn_of(queue):
+                queue.launch_complete(*args, **kwargs)
         return None
 
-    def _may_overlap(self, queue: Queue) -> bool:
-        """Unrelated models that are in a step together have no order in common but that of the script's own calls."""
-        if others := [other for other in self._queues.values() if other.in_step and other not in queue.chunks]:
-            for member in others + queue.chunks:
-                member.overlaps = False
-        return queue.overlaps
+    def _turns_of(self, queue: Queue) -> Turns:
+        return self._turns[queue.chunks[0]]
 
     def _launch_once(self, original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
         if slot := self._slots.get(id(group)):
@@ -105,23 +109,24 @@ class OrderedReduction:
 
     def _start(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         if queue := self._queues.get(model):
-            queue.launch_rest()
+            queue.resume()
+            self._turns_of(queue).launch_rest(queue)
         return original(model, *args, **kwargs)
 
     def _finish(self, original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         queue = self._queues.get(model)
         if queue is None:
             return original(model, *args, **kwargs)
-        self._may_overlap(queue)
-        queue.launch_rest(*args, **kwargs)
+        queue.resume()
+        queue.refuse_uncleared()
+        self._turns_of(queue).launch_rest(queue, *args, **kwargs)
         for slot in queue.slots.values():
             if slot.missed is not None:
                 raise slot.too_late(slot.missed)
         result = original(model, *args, **kwargs)
-        queue.learn()
-        queue.in_step = False
         if queue in self._unconfirmed:
             self._confirm_peers(queue)
+        queue.finish(before_collective=self._turns_of(queue).catch_up)
         return result
 
     def _confirm_peers(self, queue: Queue) -> None:
