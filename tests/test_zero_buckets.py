@@ -149,7 +149,7 @@ def test_the_patches_can_come_after_initialize():
     assert max(on_ranks(DEEPSPEED, lambda device: compare(work(device)).error, 2, STOCK)) < 1e-4
 
 
-def test_clearing_gradients_that_were_already_reduced_is_refused():
+def test_clearing_a_pass_that_the_engine_overlooked():
     def loop(engine, forwards):
         engine._running_engine_backward = True  # as on releases that overlook a pass which the engine did not start
         forwards[0](engine.module).backward()
@@ -157,8 +157,7 @@ def test_clearing_gradients_that_were_already_reduced_is_refused():
         engine.module.zero_grad()
         engine_loop(engine, forwards)
 
-    words = ("zero_grad cannot take that back", "head.")
-    assert_refused(zero(2, offload=True), 1, *words, loop=loop, micro_batches=1, runs_on=">=0.16.5")
+    assert_matches(zero(2, offload=True), loop=loop, micro_batches=1, runs_on=">=0.16.5")
 
 
 def test_zero3_names_a_parameter_that_is_twice_in_a_bucket():

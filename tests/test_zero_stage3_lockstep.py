@@ -13,12 +13,18 @@ CONFIGS = pytest.mark.parametrize("config", [SHARDED, zero(3)], ids=["sharded", 
 
 @CONFIGS
 def test_a_module_that_one_rank_skips_from_the_start(config):
-    assert_refused(config, 2, DIVERGED, "branches.b.weight", "set_z3_leaf_modules", route=lambda b: "ab"[: 2 - b.rank])
+    assert_refused(
+        config,
+        2,
+        DIVERGED,
+        "branches.b.weight",
+        "set_z3_leaf_modules, which is safe only if",
+        route=lambda b: "ab"[: 2 - b.rank],
+    )
 
 
 @CONFIGS
-def test_a_module_that_one_rank_first_runs_later(config, monkeypatch):
-    monkeypatch.setenv("DS_GRADFIX_TIMEOUT", "1.5")
+def test_a_module_that_one_rank_first_runs_later(config):
     assert_refused(config, 2, DIVERGED, "rank 1 runs branches.b", route=lambda b: "ab" if b == (1, 2, 1) else "a")
 
 

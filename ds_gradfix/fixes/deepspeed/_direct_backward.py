@@ -138,6 +138,7 @@ def _divided_gradients(roots: Sequence[Any], grad_tensors: Any, steps: int) -> l
 def _as_engine_backward(engines: Sequence[Any], run: Callable[[], Any], waiting: Sequence[Any] = ()) -> None:
     for engine in engines:
         run = functools.partial(after_one_prologue, engine, run)
+        engine._scale_wrt_gas = True  # an earlier `engine.backward` may have left the hooks off
         # Where DeepSpeed does not support direct calls the flag stays down, and the prologue says so.
         engine._running_engine_backward = engine._support_torch_style_backward
     try:

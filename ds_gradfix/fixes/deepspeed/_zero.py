@@ -30,8 +30,10 @@ class Sums:
     """What the patches know about the gradients that an optimizer holds until its step."""
 
     def __init__(self, optimizer: Any) -> None:
-        self.watch: ClearWatch | None = None
-        self.watch_since_failure: ClearWatch | None = None
+        self.watch: ClearWatch | None = None  # since the last pass, until its step
+        self.awaits_step = False  # whether a clear would drop what the last finished pass has added
+        self.unfinished: ClearWatch | None = None  # since a pass that the engine did not finish
+        self.in_own_pass = self.own_pass_failed = False
         # Whether unpatched DeepSpeed would lose the last pass when another starts. It settles a clear that is in doubt.
         self.stock_drops_them: Callable[[Any], bool] = lambda optimizer: False
         self.has_warned = False

@@ -39,12 +39,13 @@ def _stop_watching(engine: Any) -> None:
     sums = sums_of(engine.optimizer)
     if sums.watch is not None:
         sums.watch.close()
-        sums.watch = None
+    sums.watch, sums.awaits_step = None, False
 
 
 def _watch(engine: Any) -> None:
     _stop_watching(engine)
-    sums_of(engine.optimizer).watch = ClearWatch(engine.optimizer.optimizer)
+    sums = sums_of(engine.optimizer)
+    sums.watch, sums.awaits_step = ClearWatch(engine.optimizer.optimizer), True
 
 
 def _is_between_micro_batches(engine: Any) -> bool:
@@ -87,7 +88,7 @@ def around_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs:
 def after_load(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     """A pass that waits for its step belongs to the weights that a checkpoint replaces."""
     path, client_state = original(engine, *args, **kwargs)
-    if path is not None and keeps_known_sums(engine) and sums_of(engine.optimizer).watch is not None:
+    if path is not None and keeps_known_sums(engine) and sums_of(engine.optimizer).awaits_step:
         _stop_watching(engine)
         discard(engine.optimizer, set(parameters_of(engine.optimizer)))
     return path, client_state

@@ -1,6 +1,7 @@
-"""Wind up a backward pass that raised, before the next one meets its gradients in ZeRO's buckets.
+"""Wind up a backward pass that its engine never finished, before the next one meets its gradients in ZeRO's buckets.
 
-That waits until the script goes on, when it is known whether the script has cleared the gradients.
+Such a pass has raised, or came through the model from another engine. Winding up waits until the script goes on, when
+it is known whether the script has cleared the gradients.
 """
 
 from __future__ import annotations
@@ -18,21 +19,24 @@ from ._clear_watch import ClearWatch
 from ._zero import PassState, listed, reduces_now, sums_of
 from ._zero_discard import covers_all, discard, keeps_known_sums, parameters_of
 
-_started: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that have seen a pass
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _buckets(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "ipg_buckets", {}).values())
 
 
-def _is_halfway(optimizer: Any) -> bool:
+def _is_halfway(optimizer: Any, in_own_pass: bool) -> bool:
     """Whether the pass has left more behind than plain gradients in `.grad`."""
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
         return any(bucket.params for bucket in _buckets(optimizer)) or bool(vars(optimizer).get("params_in_ipg_bucket"))
     if not isinstance(optimizer, DeepSpeedZeroOptimizer):
         return False
     in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
-    return in_hooks and any(optimizer.get_param_gradient_attribute(p) is not None for p in parameters_of(optimizer))
+    # ZeRO-1's fp32 sums are there between micro-batches too, so they say nothing about somebody else's pass.
+    in_sums = in_own_pass and optimizer.use_grad_accum_attribute
+    held = map(optimizer.get_param_gradient_attribute, parameters_of(optimizer))
+    return (in_hooks or in_sums) and any(gradient is not None for gradient in held)
 
 
 def _empty_stage3_buckets(optimizer: Any) -> None:
@@ -58,12 +62,13 @@ def _empty_stage_1_and_2_buckets(optimizer: Any) -> None:
 def _wind_up(engine: Any) -> None:
     optimizer = engine.optimizer
     sums, is_stage3 = sums_of(optimizer), isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)
-    watch, sums.watch_since_failure = sums.watch_since_failure, None
+    watch, sums.unfinished = sums.unfinished, None
     if watch is None:
         return
     certain, possible = watch.clears_among(parameters_of(optimizer))
     if not certain:
-        if is_stage3:  # ZeRO-1/2 simply carries on with the same pass
+        # ZeRO-1/2 simply carries on with the same pass. Somebody else's has been neither divided nor scaled.
+        if is_stage3 and sums.own_pass_failed:
             optimizer.independent_gradient_partition_epilogue()
         return
     cleared = certain | possible
@@ -71,7 +76,7 @@ def _wind_up(engine: Any) -> None:
         kept = set(parameters_of(optimizer)) - cleared
         names = listed([name for name, param in engine.module.named_parameters() if param in kept])
         raise GradfixError(
-            f"a backward pass raised halfway, and the script then cleared some gradients but not those of {names}. "
+            f"a backward pass was left unfinished, and the script cleared some gradients but not those of {names}. "
             "ZeRO cannot keep a part of such a pass: call engine.zero_grad() before you go on."
         )
     get_accelerator().synchronize()  # reductions of the failed pass may be running
@@ -84,20 +89,52 @@ def _wind_up(engine: Any) -> None:
     discard(optimizer, cleared)
 
 
-def before_going_on(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+def note_engine(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
+    original(engine, *args, **kwargs)
     if keeps_known_sums(engine):
-        _started.add(engine.optimizer)
+        _optimizers.add(engine.optimizer)
+
+
+def before_pass(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if keeps_known_sums(engine):
+        _optimizers.add(engine.optimizer)  # the patch may have come after `initialize`
+        _wind_up(engine)
+        sums_of(engine.optimizer).in_own_pass = True
+    return original(engine, *args, **kwargs)
+
+
+def before_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if keeps_known_sums(engine):
         _wind_up(engine)
     return original(engine, *args, **kwargs)
 
 
-def note_failure(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def finish_pass(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Some scripts run the pass themselves, and then call `allreduce_gradients`."""
+    if keeps_known_sums(engine):
+        sums = sums_of(engine.optimizer)
+        if sums.unfinished is not None:
+            sums.unfinished.close()
+        sums.unfinished = None
+    return original(engine, *args, **kwargs)
+
+
+def around_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In place of `torch.autograd.backward`, which every kind of pass goes through."""
-    try:
+    if not _optimizers or torch._C._current_graph_task_id() != -1:  # as in a reentrant checkpoint
         return original(*args, **kwargs)
-    except BaseException:
-        if torch._C._current_graph_task_id() == -1:  # not the inner pass of a reentrant checkpoint
-            for optimizer in filter(_is_halfway, _started):
-                sums = sums_of(optimizer)
-                sums.watch_since_failure = sums.watch_since_failure or ClearWatch(optimizer.optimizer)
-        raise
+    failed = True
+    try:
+        result = original(*args, **kwargs)
+        failed = False
+        return result
+    finally:
+        for optimizer in _optimizers:
+            sums = sums_of(optimizer)
+            in_own_pass, sums.in_own_pass = sums.in_own_pass, False
+            if sums.unfinished is not None:
+                continue
+            if (failed or not in_own_pass) and _is_halfway(optimizer, in_own_pass):
+                sums.unfinished, sums.own_pass_failed = ClearWatch(optimizer.optimizer), in_own_pass
+            elif failed and sums.awaits_step:  # a clear can still drop the pass before this one
+                sums.watch = sums.watch or ClearWatch(optimizer.optimizer)

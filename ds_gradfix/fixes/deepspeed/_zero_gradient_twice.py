@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from typing import Any, Callable
 
 from ...errors import GradfixError
@@ -46,21 +45,10 @@ class Repeats(PassState):
         self.waiting: dict[int, int] = {}  # for the end of the pass, each with its group
         self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
-        self.cleared = False  # by the script, when part of the pass had been reduced
 
     def receive(self, optimizer: Any, param: Any, group: int, send: Send) -> None:
         number = optimizer.get_param_id(param)
-        if self.learning and self.seen and not self.cleared:
-            # Whatever was sent last is still in the open bucket, and so still has its gradient.
-            latest_first = itertools.chain(reversed(self.seen), optimizer.param_dict)
-            others = (optimizer.param_dict[other].grad for other in latest_first if other != number)
-            self.cleared = self.set_aside.get(number) is None and all(gradient is None for gradient in others)
         if number in self.set_aside:
-            if self.cleared:
-                raise GradfixError(
-                    f"{_names(optimizer, [number])} got a gradient from a backward pass that its engine did not run, "
-                    "and zero_grad cannot take that back from ZeRO-2. Freeze the model during such passes."
-                )
             self._take_late(number, param, group)
         elif not is_complete(optimizer, param):
             send(optimizer, param, group)

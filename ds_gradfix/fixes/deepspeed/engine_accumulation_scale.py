@@ -36,7 +36,7 @@ def install(edits: Edits) -> None:
             with Division((engine,), steps):
                 return original(engine, root, retain_graph=retain_graph, scale_wrt_gas=False).to(loss.dtype)
         finally:
-            engine._scale_wrt_gas = True  # or the hooks would stay off for a later loss.backward()
+            engine._scale_wrt_gas = scale_wrt_gas  # it also decides whether the hooks divide in other engines' passes
 
     MUTABLE_HOOKS.join(edits)
     edits.wrap(DeepSpeedEngine, "backward", divide_once)

@@ -1,4 +1,4 @@
-"""Let a ZeRO job go on after a backward pass that raised halfway, as one does when memory runs out."""
+"""Let a ZeRO job go on after a backward pass that raised halfway, or that another engine ran through its model."""
 
 from __future__ import annotations
 
@@ -17,19 +17,22 @@ def install(edits: Edits) -> None:
     expect(DeepSpeedZeroOptimizer, "reduce_ipg_grads", uses=["params_already_reduced", "extra_large_param_to_reduce"])
     expect(DeepSpeedZeroOptimizer, "_release_ipg_buffers", uses=["grads_in_partition"])
     edits.on_undo(close_every_watch)
-    edits.wrap(torch.autograd, "backward", handlers.note_failure)
+    edits.wrap(torch.autograd, "backward", handlers.around_backward)
+    edits.wrap(DeepSpeedEngine, "__init__", handlers.note_engine)
     # From 0.18.3 a pass can also start in a hook on the model's output.
     start = "_backward_prologue" if hasattr(DeepSpeedEngine, "_backward_post_hook") else None
-    for name in filter(None, ("backward", start, "step")):
-        edits.wrap(DeepSpeedEngine, name, handlers.before_going_on)
+    for name in filter(None, ("backward", start)):
+        edits.wrap(DeepSpeedEngine, name, handlers.before_pass)
+    edits.wrap(DeepSpeedEngine, "allreduce_gradients", handlers.finish_pass)
+    edits.wrap(DeepSpeedEngine, "step", handlers.before_step)
 
 
 PATCH = Patch(
     id="zero-failed-backward",
-    fault="a backward pass that raises leaves gradients in ZeRO's buckets, on which the next pass crashes",
+    fault="after a backward pass that raised, or that another engine ran, the next one crashes on ZeRO's buckets",
     affected="",
     install=install,
     requires=("zero-stage3-sums",),  # or the next pass would overwrite what the failed one has added
     configs=({"zero_stage": (1, 2, 3)},),
-    only_if="the script catches an error in backward, such as running out of memory, and goes on",
+    only_if="the script catches an error in backward, such as running out of memory, or trains a GAN",
 )
