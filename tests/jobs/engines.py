@@ -1,0 +1,98 @@
+"""Build the engine that a `Config` describes, and do to it what scripts do."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
+
+from .reference import RATE
+
+ROWS = 3
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16 dynamic": torch.float16}
+PRECISIONS = {
+    "fp32": {},
+    "bf16": {"bf16": {"enabled": True}},
+    "fp16": {"fp16": {"enabled": True, "loss_scale": 64}},
+    "fp16 dynamic": {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2, "hysteresis": 1}},
+}
+
+
+def _tensor_parallel_groups():
+    rank, world = dist.get_rank(), dist.get_world_size()
+    alone = [dist.new_group([each]) for each in range(world)][rank]
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: alone,
+        get_data_parallel_world_size=lambda: 1,
+        get_data_parallel_rank=lambda: 0,
+        get_model_parallel_group=lambda: dist.group.WORLD,
+        get_model_parallel_world_size=lambda: world,
+        get_model_parallel_rank=lambda: rank,
+    )
+
+
+def build_engine(network, config, accumulation):
+    """Returns the optimizer that the script made too, which DeepSpeed wraps."""
+    import deepspeed
+
+    options = {
+        "reduce_bucket_size": config.bucket,
+        "overlap_comm": config.overlap,
+        "contiguous_gradients": config.contiguous,
+        "reduce_scatter": config.reduce_scatter,
+        "stage3_param_persistence_threshold": 1000 * config.persistent,
+        "stage3_prefetch_bucket_size": config.bucket - 10,
+    }
+    settings = {
+        **zero(config.stage, config.offload, **options),
+        **PRECISIONS[config.precision],
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if config.fp32_sums else {}),
+        "gradient_clipping": config.clipping,
+        "gradient_accumulation_steps": accumulation,
+        "train_micro_batch_size_per_gpu": ROWS,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    mpu = _tensor_parallel_groups() if config.tensor_parallel else None
+    optimizer = torch.optim.SGD([parameter for parameter in network.parameters() if parameter.requires_grad], lr=RATE)
+    return deepspeed.initialize(model=network, optimizer=optimizer, config=settings, mpu=mpu)[0], optimizer
+
+
+def weights_of(engine):
+    """ZeRO-3's are read from the shards, since gathering them would change what it has cached."""
+    parameters = list(engine.module.parameters())
+    if engine.zero_optimization_stage() < 3:
+        return [parameter.detach().clone() for parameter in parameters]
+    shards = [parameter.ds_tensor.detach() for parameter in parameters]
+    everyone = [torch.cat(shards).float() for _ in range(engine.dp_world_size)]
+    dist.all_gather(everyone, everyone[0].clone(), engine.data_parallel_group)
+    pieces = zip(*(flat.split([len(shard) for shard in shards]) for flat in everyone))
+    return [torch.cat(parts)[: p.ds_numel].view(p.ds_shape) for p, parts in zip(parameters, pieces)]
+
+
+def clear(way, engine, inner_optimizer):
+    module = engine.module
+    if way == "module in place":
+        module.zero_grad(set_to_none=False)
+    elif way == "layers":
+        for layer in module.children():
+            layer.zero_grad()
+    elif way.startswith("hand"):
+        for parameter in module.parameters():
+            if way == "hand" or parameter.grad is not None:
+                parameter.grad = None
+    else:
+        owners = {"engine": engine, "optimizer": engine.optimizer, "inner optimizer": inner_optimizer, "module": module}
+        owners[way].zero_grad()
+
+
+def join_a_new_process_group(path):
+    import deepspeed
+
+    rank, world = dist.get_rank(), dist.get_world_size()
+    dist.barrier()
+    dist.destroy_process_group()
+    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+    dist.init_process_group("gloo", store=dist.FileStore(path, world), rank=rank, world_size=world)
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

@@ -1,0 +1,37 @@
+"""The properties that every job must have with the plugin on."""
+
+from ds_gradfix.verify.trial import STOCK
+
+from .known_faults import avoiding_known_faults
+from .outcome import outcome_of
+from .strategies import release_is
+
+
+def _may_round_differently(job):
+    """The cases of "Where a job that ran before changes" in docs/limits.md."""
+    config = job.config
+    use_changes = job.model.route_varies or job.does("freeze", "fail")
+    gets_real_fp32_sums = config.precision == "bf16" and job.sums_in_fp32_under_zero1 and not config.offload
+    return (config.ranks > 2 and config.stage > 0 and use_changes) or (
+        gets_real_fp32_sums and release_is(">=0.17.6,<0.18.5")
+    )
+
+
+def _clipping_hides_a_fault(job):
+    return job.config.clipping and outcome_of(job.with_config(clipping=0.0), STOCK).result != "right"
+
+
+def assert_no_harm(job):
+    """Returns how the job ended on stock and patched."""
+    stock, patched = outcome_of(job, STOCK), outcome_of(job)
+    story = f"stock: {stock}\npatched: {patched}\n{patched.output}"
+    if stock.result == "right":
+        assert patched.result == "right", f"a job that was right is not any more\n{story}"
+        keeps_bits = patched.digests == stock.digests
+        assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
+    elif patched.result in ("wrong", "hang"):
+        # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.
+        avoiding = avoiding_known_faults(job)
+        assert avoiding != job, f"the job hangs or is silently wrong, and no known fault explains it\n{story}"
+        assert_no_harm(avoiding)
+    return stock.result, patched.result

@@ -1,0 +1,72 @@
+"""Faults that stock DeepSpeed has and no patch mends yet. docs/limits.md lists them for users."""
+
+from typing import Callable, NamedTuple
+
+from .job import Action, Config, Job, Model
+from .strategies import release_is
+
+
+class KnownFault(NamedTuple):
+    name: str
+    releases: str
+    avoided_in: Callable  # the same job, except that it keeps clear of the fault
+    example: Job  # silently wrong, stock and patched
+
+
+def _clearing_on_the_engine(job, instead_of):
+    return job.with_actions(lambda action: action._replace(clear="engine") if action.clear == instead_of else action)
+
+
+def _without_an_unseen_inner_clear(job):
+    gradients_rest_in_grad = job.config.stage == 1 or (job.config.stage == 0 and job.config.precision != "fp32")
+    return _clearing_on_the_engine(job, "inner optimizer") if gradients_rest_in_grad else job
+
+
+def _with_finished_passes(job):
+    config = job.config
+    has_bf16_optimizer = config.precision == "bf16" and (
+        (job.sums_in_fp32_under_zero1 and not config.offload) or (config.stage == 0 and release_is("<0.17.6"))
+    )
+    if not (has_bf16_optimizer or job.sums_in_fp32_under_zero1):
+        return job
+    unfinished = ["fail"] * has_bf16_optimizer + ["probe", "rival"] * release_is("<0.18.3")
+    unfinished += ["rival"] * (job.model.returns == "object")
+    return job.with_actions(lambda action: Action("drop") if action.kind in unfinished else action)
+
+
+KNOWN_FAULTS = [
+    KnownFault(
+        "with fp32 sums and without ZeRO-2/3, zero_grad misses a pass that the engine did not finish",
+        "",
+        _with_finished_passes,
+        Job(Config(1, precision="fp16", fp32_sums=True), Model(returns="object"), ((Action("rival"),),)),
+    ),
+    KnownFault(
+        "a ZeRO-3 leaf module that returns a dict, or is never called, is not trained",
+        ">=0.20.2",  # before that, zero-stage3-sums stops the job
+        lambda job: job.with_model(leaf="") if job.model.leaf in ("dict", "never called") else job,
+        Job(Config(stage=3), Model(leaf="dict")),
+    ),
+    KnownFault(
+        "a loop that clears only the gradients that are not None does not reach ZeRO's sums",
+        "",
+        lambda job: (
+            _clearing_on_the_engine(job, "hand if present")
+            if job.config.stage or job.config.precision == "bf16"
+            else job
+        ),
+        Job(Config(stage=3, micro_batches=2), steps=((Action("drop", clear="hand if present"),),)),
+    ),
+    KnownFault(
+        "zero_grad on the optimizer that DeepSpeed has wrapped does not reach the gradients that are still in .grad",
+        "",
+        _without_an_unseen_inner_clear,
+        Job(Config(stage=1, micro_batches=2), steps=((Action("drop", clear="inner optimizer"),),)),
+    ),
+]
+
+
+def avoiding_known_faults(job):
+    for fault in KNOWN_FAULTS:
+        job = fault.avoided_in(job) if release_is(fault.releases) else job
+    return job

@@ -1,0 +1,48 @@
+"""What single-process PyTorch makes of the same script, and how far a step is from that."""
+
+import contextlib
+
+import torch
+
+from .models import InjectedFailure, Network, loss_in
+
+RATE = 0.5
+# Of the size of the terms that a gradient sums. The model runs in the job's dtype, so only the sums round differently.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+class Reference:
+    def __init__(self, model, dtype):
+        self.network, self.dtype = Network(model).to(dtype), dtype
+        self.clear()
+
+    def start_from(self, weights):
+        for parameter, weight in zip(self.network.parameters(), weights):
+            parameter.data = weight.to(self.dtype)
+
+    def clear(self):
+        self.sums = [torch.zeros(p.shape, dtype=torch.float64) for p in self.network.parameters()]
+        self.sizes = [each.clone() for each in self.sums]
+
+    def add(self, arguments, share):
+        self.network.zero_grad()
+        with contextlib.suppress(InjectedFailure):
+            loss_in(self.network(*arguments)).backward()
+        for parameter, total, size in zip(self.network.parameters(), self.sums, self.sizes):
+            if parameter.grad is not None:
+                total += parameter.grad.double() * share
+                size += parameter.grad.double().abs() * share
+
+    def worst_miss(self, weights, clipping):
+        """The largest error of an update, as a multiple of what rounding explains, with its parameter."""
+        norm = float(torch.cat([total.flatten() for total in self.sums]).norm())
+        rate = RATE * min(1.0, clipping / (norm + 1e-6)) if clipping else RATE
+        misses = []
+        for (name, before), after, total, size in zip(self.network.named_parameters(), weights, self.sums, self.sizes):
+            before, after = before.detach().double(), after.double()
+            weight_rounding = torch.finfo(self.dtype).eps * torch.maximum(before.abs(), after.abs()).norm()
+            explained = TOLERANCES[self.dtype] * rate * size.norm() + weight_rounding
+            miss = (before - after - rate * total).norm() / explained
+            misses.append((float(miss.nan_to_num(nan=torch.inf)), name))
+        self.clear()
+        return max(misses)

@@ -1,0 +1,188 @@
+"""Act out a job's script on one rank, on an engine and on the reference at once."""
+
+import contextlib
+import hashlib
+import math
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from . import engines
+from .job import WITHIN_A_STEP
+from .models import Branches, InjectedFailure, Network, loss_in
+from .reference import Reference
+
+
+class Script:
+    """`observe` is called with each engine that trains the job's model."""
+
+    def __init__(self, job, folder, observe=lambda engine: None):
+        self.job, self.folder, self.observe = job, folder, observe
+        self.dtype = engines.DTYPES[job.config.precision]
+        self.model, self.replicas = job.model, range(job.config.ranks)
+        if job.config.tensor_parallel:
+            self.model, self.replicas = job.model._replace(width=job.model.width + dist.get_rank()), [dist.get_rank()]
+        self.reference = Reference(self.model, self.dtype)
+        self.accumulates_by_hand = job.loop in ("by hand", "forwards first")
+        self.step_number, self.generation, self.rival_engine = 0, 0, None
+        self.start_engine()
+
+    def run(self):
+        """Stops at the first wrong step. Returns what was wrong, if anything, and a digest of every weight."""
+        digest = hashlib.sha256()
+        for number, actions in enumerate(self.job.steps):
+            self.step_number = number
+            self.reference.start_from(engines.weights_of(self.engine))
+            for action in actions:
+                if action.kind not in WITHIN_A_STEP:
+                    getattr(self, action.kind)(action)
+            self.train([action for action in actions if action.kind in WITHIN_A_STEP])
+            weights = engines.weights_of(self.engine)
+            miss, name = self.reference.worst_miss(weights, self.job.config.clipping)
+            rivals = engines.weights_of(self.rival_engine) if self.rival_engine else []
+            digest.update(repr([weight.tolist() for weight in weights + rivals]).encode())
+            anywhere = torch.tensor(miss)
+            dist.all_reduce(anywhere, dist.ReduceOp.MAX)
+            if anywhere > 1:
+                return f"step {self.step_number}: {name} is off by {miss:.3g} times what rounding explains", ""
+        return "", digest.hexdigest()
+
+    def start_engine(self, weights=()):
+        from deepspeed.utils import set_z3_leaf_modules
+
+        os.environ.pop("DS_GRADFIX_TIMEOUT", None)  # a start-up may have one
+        network = Network(self.model).to(self.dtype)
+        for parameter, weight in zip(network.parameters(), weights):
+            parameter.data.copy_(weight)
+        if self.job.model.leaf:
+            set_z3_leaf_modules(network, [Branches])
+        accumulation = 1 if self.accumulates_by_hand else self.job.config.micro_batches
+        self.engine, self.inner_optimizer = engines.build_engine(network, self.job.config, accumulation)
+        self.trainable = [parameter.requires_grad for parameter in network.parameters()]
+        for parameter, trainable in zip(self.reference.network.parameters(), self.trainable):
+            parameter.requires_grad_(trainable)
+        self.observe(self.engine)
+
+    def batch(self, number, rank=None, fails_after=""):
+        rank = dist.get_rank() if rank is None else rank
+        seed = torch.Generator().manual_seed(hash((self.job.seed, rank, self.step_number, number)) % 2**31)
+        x, target = torch.randn(2, engines.ROWS, self.model.width, generator=seed).to(self.dtype)
+        # Every rank must fail, and at the same point, or no framework could go on.
+        return x, target, "ab" if fails_after else self.job.route(rank, self.step_number, number), fails_after
+
+    def add_to_reference(self, number, fails_after=""):
+        share = 1 / (len(self.replicas) * self.job.config.micro_batches)
+        for rank in self.replicas:
+            self.reference.add(self.batch(number, rank, fails_after), share)
+
+    def loss(self, number, fails_after=""):
+        return loss_in(self.engine(*self.batch(number, fails_after=fails_after)))
+
+    def backward(self, loss, is_last=True):
+        engine, count = self.engine, self.job.config.micro_batches
+        if self.job.loop == "trainer":
+            engine.set_gradient_accumulation_boundary(is_last)
+            engine.backward(loss / count, scale_wrt_gas=False)
+        elif self.job.loop == "direct":
+            (engine.scale(loss) if self.dtype is torch.float16 else loss).backward()
+        else:
+            engine.backward(loss / count if self.accumulates_by_hand else loss)
+
+    def train(self, actions=(), factor=1.0):
+        count = self.job.config.micro_batches
+        early = [self.loss(number) for number in range(count)] if self.job.loop == "forwards first" else None
+        for number in range(count):
+            for action in actions:
+                if action.before == number:
+                    getattr(self, action.kind)(action)
+            if self.job.idle_clear:
+                engines.clear(self.job.idle_clear, self.engine, self.inner_optimizer)
+            self.backward((early[number] if early else self.loss(number)) * factor, is_last=number == count - 1)
+            self.add_to_reference(number)
+            if self.job.loop in ("engine", "direct") or number == count - 1:
+                self.engine.step()
+
+    # The actions.
+
+    def clear(self, action):
+        engines.clear(action.clear, self.engine, self.inner_optimizer)
+        self.reference.clear()
+
+    def freeze(self, action, wanted=False):
+        """A weight that the optimizer never had stays frozen."""
+        for network in (self.engine.module, self.reference.network):
+            chosen = set(network.layer(action.layer).parameters())
+            for parameter, trainable in zip(network.parameters(), self.trainable):
+                if parameter in chosen:
+                    parameter.requires_grad_(wanted and trainable)
+
+    def thaw(self, action):
+        self.freeze(action, wanted=True)
+
+    def evaluate(self, action):
+        self.engine.eval()
+        with torch.no_grad():
+            self.loss(-1)
+        self.engine.train()
+
+    def stall(self, action):
+        """Longer than any time limit that the plugin may have."""
+        os.environ["DS_GRADFIX_TIMEOUT"] = "0.05"
+        time.sleep(0.3 * (dist.get_rank() == 0))
+
+    def resume(self, action):
+        self.generation += 1
+        self.thaw_everything()
+        self.engine.save_checkpoint(self.folder, str(self.generation))
+        dist.barrier()
+        self.start_engine()
+        self.engine.load_checkpoint(self.folder, str(self.generation))
+
+    def thaw_everything(self):
+        """DeepSpeed cannot load a checkpoint into an engine that has other parameters frozen."""
+        for parameter, trainable in zip(self.engine.module.parameters(), self.trainable):
+            parameter.requires_grad_(trainable)
+
+    def restart(self, action):
+        self.generation += 1
+        weights, self.rival_engine = engines.weights_of(self.engine), None
+        engines.join_a_new_process_group(f"{self.folder}/store {self.generation}")
+        self.start_engine(weights)
+
+    def overflow(self, action):
+        self.train(factor=math.inf)
+        self.reference.clear()
+
+    def drop(self, action, factor=1.0):
+        self.backward(self.loss(-6) * factor)
+        self.clear(action)
+
+    def poison(self, action):
+        self.drop(action, math.nan)
+
+    def fail(self, action):
+        with contextlib.suppress(InjectedFailure):
+            self.backward(self.loss(-3, action.layer))
+        if action.clear or self.job.idle_clear:
+            self.clear(action._replace(clear=action.clear or self.job.idle_clear))
+        else:
+            self.add_to_reference(-3, action.layer)
+
+    def probe(self, action):
+        loss_in(self.engine.module(*self.batch(-4))).backward()
+        self.clear(action)
+
+    def rival(self, action):
+        """As a GAN's generator trains through its discriminator."""
+        if self.rival_engine is None:
+            os.environ.pop("DS_GRADFIX_TIMEOUT", None)
+            torch.manual_seed(1)
+            width = self.model.width
+            self.rival_engine, _ = engines.build_engine(nn.Linear(width, width).to(self.dtype), self.job.config, 1)
+        x, *rest = self.batch(-5)
+        self.rival_engine.backward(loss_in(self.engine(self.rival_engine(x), *rest)))
+        self.rival_engine.step()
+        self.clear(action)

@@ -1,0 +1,92 @@
+"""Draw jobs that the installed release of DeepSpeed accepts."""
+
+from hypothesis import strategies as st
+
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.registry.releases import installed_version, may_hold
+
+from .job import CLEARS, WITHIN_A_STEP, Action, Config, Job, Model
+
+
+def release_is(releases):
+    return may_hold(releases, installed_version(DEEPSPEED))
+
+
+def config_from(pick):
+    stage = pick(2, 2, 1, 1, 3, 3, 0)
+    precision = pick("fp32", "fp32", "fp32", "bf16", "bf16", "fp16", "fp16 dynamic")
+    if stage == 0 and precision.startswith("fp16") and release_is("<0.16.8"):
+        precision = "bf16"  # on the CPU these releases cannot reduce fp16
+    ranks = pick(1, 1, 1, 2, 2, 2, 2, 3)
+    tensor_parallel = ranks == 2 and pick(*[False] * 5, True)
+    return Config(
+        stage=stage,
+        ranks=ranks,
+        tensor_parallel=tensor_parallel,
+        precision=precision,
+        fp32_sums=precision != "fp32" and stage > 0 and pick(False, True),
+        offload=stage > 0 and pick(False, False, True),
+        bucket=pick(1000, 50, 24, 10),
+        overlap=pick(False, False, True),
+        contiguous=pick(True, True, True, True, False),
+        reduce_scatter=pick(True, True, True, False),
+        persistent=stage == 3 and pick(False, True),
+        clipping=0.0 if tensor_parallel else pick(0.0, 0.0, 0.0, 0.3),
+        micro_batches=pick(1, 1, 2, 2, 3),
+    )
+
+
+def model_from(pick, config):
+    return Model(
+        width=pick(4, 3, 5),
+        frozen=pick((), (), (), ("b",), ("stem",), ("c",)),
+        tied=pick(False, False, False, True),
+        checkpoint=pick("", "", "", "reentrant", "not reentrant"),
+        leaf=pick("", "", "", "", "tensor", "tensor", "dict", "never called") if config.stage == 3 else "",
+        returns=pick("loss", "loss", "dict", "object"),
+        route=pick("abc", "abc", "ab", "ca", "aba"),
+        route_varies=pick("", "", "", "micro-batch", "micro-batch" if config.tensor_parallel else "rank"),
+    )
+
+
+def action_from(pick, config):
+    kinds = ["drop", "drop", "freeze", "freeze", "fail", "fail", "rival", "probe", "poison", "thaw", "clear"]
+    kinds += ["evaluate", "stall", "resume", "restart"]
+    if config.precision == "fp16 dynamic" or (config.fp32_sums and config.precision == "bf16" and config.stage == 1):
+        kinds += ["overflow"] * 4  # the configs that skip such a step
+    kind = pick(*kinds)
+    # With offload, the inner optimizer's zero_grad would take away the host's buffer.
+    clears = [way for way in CLEARS if not (way == "inner optimizer" and config.offload)]
+    return Action(
+        kind,
+        layer=pick("a", "b", "head") if kind in ("freeze", "thaw", "fail") else "a",
+        clear=pick(*clears, *[""] * 3 * (kind == "fail")) if kind in (*WITHIN_A_STEP, "clear") else "engine",
+        before=pick(0, 0, config.micro_batches - 1) if kind in WITHIN_A_STEP else 0,
+    )
+
+
+def job_from(entropy):
+    remaining = iter(entropy)
+
+    def pick(*choices):
+        """Shrinks towards the first. Repeating a choice makes it likelier."""
+        return choices[next(remaining) % len(choices)]
+
+    config = config_from(pick)
+    loops = ["engine", "engine", "engine", "trainer", "by hand", "forwards first"]
+    loop = pick(*loops, *["direct"] * 2 * (config.stage > 0 and release_is(">=0.18.3")))
+    steps = [tuple(action_from(pick, config) for _ in range(pick(0, 0, 0, 1, 1, 2))) for _ in range(3)]
+    ignores_clears = config.stage >= 2 and loop in ("engine", "trainer", "direct")
+    return Job(
+        config,
+        model_from(pick, config),
+        (*steps, ()),  # a last plain step shows what the others have left behind
+        loop,
+        idle_clear=pick(*[""] * 6, "engine", "module", "hand") if ignores_clears else "",
+        seed=pick(*range(100)),
+    )
+
+
+def jobs():
+    """One draw for the whole job. Given many draws, Hypothesis spends most of its runs on near copies of a few jobs."""
+    return st.binary(min_size=60, max_size=60).map(job_from)

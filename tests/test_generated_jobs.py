@@ -1,0 +1,102 @@
+"""No job is worse with the plugin than without. Set DS_GRADFIX_TEST_JOBS, and DS_GRADFIX_TEST_SEED, for a long run."""
+
+import collections
+import os
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from jobs.harm import assert_no_harm
+from jobs.job import CLEARS, Action, Config, Job, Model
+from jobs.known_faults import KNOWN_FAULTS
+from jobs.outcome import outcome_of
+from jobs.strategies import jobs, release_is
+from support import require
+
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify.trial import STOCK
+
+
+@pytest.fixture(autouse=True)
+def _deepspeed():
+    require(DEEPSPEED)
+
+
+def test_drawn_jobs():
+    endings = collections.Counter()
+
+    @seed(os.environ.get("DS_GRADFIX_TEST_SEED", "0"))
+    @settings(
+        max_examples=int(os.environ.get("DS_GRADFIX_TEST_JOBS", "30")),
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(jobs())
+    def run(job):
+        endings[assert_no_harm(job)] += 1
+
+    run()
+    for (stock, patched), count in endings.most_common():
+        print(f"{count:5} {stock} on stock, {patched} patched")
+    assert endings["right", "right"], "no job was right on stock, so no bits were compared"
+
+
+def second_step(*actions):
+    return (), actions, (), ()
+
+
+FP32_SUMS = Config(stage=1, ranks=2, precision="bf16", fp32_sums=True)
+HARD_JOBS = {
+    **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS[:-1]},
+    "dropped_with_offload": Job(Config(offload=True), steps=second_step(Action("poison", clear="module"))),
+    "dropped_after_all_forwards": Job(
+        Config(stage=3, micro_batches=2), steps=second_step(Action("drop", clear="hand")), loop="forwards first"
+    ),
+    "dropped_from_fp32_sums": Job(FP32_SUMS, steps=second_step(Action("drop", clear="module in place"))),
+    "cleared_before_every_micro_batch": Job(Config(micro_batches=3), loop="trainer", idle_clear="engine"),
+    "probed_under_zero1": Job(Config(stage=1, precision="fp16 dynamic"), steps=second_step(Action("probe"))),
+    "second_engine": Job(Config(ranks=2), steps=second_step(Action("rival", clear="module"))),
+    "second_engine_unnoticed": Job(model=Model(returns="object"), steps=((Action("rival", clear="hand"),), ())),
+    "frozen_later": Job(Config(stage=1, ranks=2), steps=second_step(Action("freeze"))),
+    "failed_in_the_first_pass": Job(Config(ranks=2, bucket=24), steps=((Action("fail", clear="module"),), ())),
+    "failed_with_offload": Job(Config(offload=True, bucket=24), steps=second_step(Action("fail", clear="hand"))),
+    "failed_after_a_whole_pass": Job(
+        Config(stage=1, micro_batches=2), steps=second_step(Action("fail", before=1)), loop="by hand"
+    ),
+    "second_engine_under_trainer": Job(
+        Config(stage=1, micro_batches=2), steps=second_step(Action("rival", before=1)), loop="trainer"
+    ),
+    "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
+    "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
+    "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),
+    "slow_rank": Job(
+        Config(stage=3, ranks=2, bucket=10),
+        Model(route="abc", route_varies="micro-batch"),
+        steps=((), (), (), (Action("stall"),), (Action("stall"),)),
+    ),
+    "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
+}
+ON_SOME_RELEASES = {
+    "dropped_where_present": (">=0.17.6,<0.20.2", Job(steps=second_step(Action("poison", clear="hand if present")))),
+    "second_engine_fp16": (">=0.18.3", Job(Config(stage=1, precision="fp16"), steps=second_step(Action("rival")))),
+    "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
+    "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
+}
+
+
+@pytest.mark.parametrize("name", [*HARD_JOBS, *ON_SOME_RELEASES])
+def test_jobs_that_drawing_seldom_reaches(name):
+    releases, job = ON_SOME_RELEASES.get(name) or ("", HARD_JOBS[name])
+    if not release_is(releases):
+        pytest.skip(f"needs deepspeed {releases}")
+    _, patched = assert_no_harm(job)
+    assert patched == "right"
+
+
+@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)
+def test_a_known_fault_is_still_there_on_stock_and_patched(fault):
+    if not release_is(fault.releases):
+        pytest.skip(f"needs deepspeed {fault.releases}")
+    assert outcome_of(fault.example, STOCK).result == outcome_of(fault.example).result == "wrong"
+    assert outcome_of(fault.avoided_in(fault.example)).result == "right"
