@@ -25,6 +25,7 @@ def as_engine_backward(engines: Sequence[Engine], run: Callable[[], Any], waitin
     """The engines in `waiting` leave their reduction to the next pass or the step."""
     for engine in engines:
         run = functools.partial(after_one_prologue, engine, run)
+        engine._scale_wrt_gas = True  # an earlier `engine.backward` may have left the hooks off
         # Where DeepSpeed does not support direct calls the flag stays down, and the prologue says so.
         engine._running_engine_backward = engine._support_torch_style_backward
     try:
