@@ -6,10 +6,15 @@ import os
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
+from support import require
 
-from ds_gradfix.boundary.agreement import Agreement
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.peers.agreement import Agreement
+from ds_gradfix.peers.handshake import Handshake
 from ds_gradfix.verify.ranks import RanksCrashed, run_ranks
+from ds_gradfix.verify.trial import on_ranks
 
 
 def join(store, rank, seconds=60):
@@ -66,3 +71,44 @@ def test_the_wait_ends_with_the_timeout_of_the_process_group():
 
     with pytest.raises(RanksCrashed, match=r"rank 1 did not reach its first step within 0\.3 s, the timeout of the"):
         run_ranks(work, 2)
+
+
+def test_a_handshake_ends_with_its_default_group(tmp_path):
+    def work():
+        process, handshake = dist.get_rank(), Handshake("toy")
+        for attempt, members in enumerate([(0, 1), (0, 2)]):
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            if process in members:
+                join(dist.FileStore(str(tmp_path / f"group {attempt}"), 2), members.index(process))
+                handshake.post(None)
+                dist.barrier()
+                handshake.confirm(None, met=(0, 1))
+                dist.barrier()
+        return process
+
+    assert run_ranks(work, 3) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_rank_that_is_slow_to_build_its_engine_is_awaited(stage):
+    """On a group that is not new, nothing in the constructor holds the source of the broadcast back."""
+    require(DEEPSPEED)
+
+    def work(device):
+        import deepspeed
+        from deepspeed.utils import groups
+
+        os.environ["DS_GRADFIX_TIMEOUT"] = "0.05"
+        deepspeed.init_distributed("gloo")
+        groups._clone_world_group()
+        deepspeed.DeepSpeedEngine._broadcast_model = lambda engine: None  # as if its sends were buffered
+        time.sleep(0.5 * dist.get_rank())
+        model = torch.nn.Linear(2, 2)
+        config = {"train_batch_size": 2, "zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config)[0]
+        engine.backward(engine(torch.ones(1, 2)).sum())
+        engine.step()
+        return engine.global_steps
+
+    assert on_ranks(DEEPSPEED, work, 2) == [1, 1]

@@ -13,7 +13,8 @@ SOURCE = Path(__file__).resolve().parent.parent / "ds_gradfix"
 # Each may import those in the rows above its own.
 LAYERS = [
     {"errors", "log", "containers"},
-    {"registry", "views", "peers"},
+    {"registry", "views"},
+    {"peers"},
     {"boundary"},
     {"fixes"},
     {"auditing", "checking"},

@@ -231,5 +231,5 @@ def test_a_rank_without_the_plugin_is_named():
             ds_gradfix.revert()
         step(new_model(device))
 
-    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patch megatron-overlap-unused"):
+    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patches for megatron-overlap-unused"):
         on_ranks(MEGATRON, work, 2)

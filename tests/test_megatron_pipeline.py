@@ -165,7 +165,7 @@ def test_a_rank_without_the_plugin_is_named(patch_id, job, releases):
         job(device)
 
     skip_unless_release(releases)
-    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patch {patch_id}"):
+    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patches for {patch_id}"):
         on_ranks(MEGATRON, work, 2)
 
 

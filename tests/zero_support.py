@@ -64,5 +64,5 @@ def assert_names_a_rank_without(patch_id, config, switch_off=ds_gradfix.revert):
 
     if obstacle := fixture_for(config, 2).obstacle(DEEPSPEED):
         pytest.skip(obstacle)
-    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patch {patch_id}"):
+    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patches for {patch_id}"):
         on_ranks(DEEPSPEED, work, 2)

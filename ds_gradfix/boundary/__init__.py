@@ -1,1 +1,1 @@
-"""What crosses between ranks: descriptions, transport and agreement. Knows torch alone."""
+"""What crosses between pipeline stages: descriptions and their transport. Knows torch alone."""

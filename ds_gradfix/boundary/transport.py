@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ..errors import PeerError
-from .agreement import Agreement
-from .job import job_timeout
+from ..peers.agreement import Agreement
+from ..peers.job import job_timeout
 
 
 class Transfer(NamedTuple):

@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Tuple
+from typing import Any, Callable, Sequence
 
 from ..registry import activity
-
-if TYPE_CHECKING:
-    from ..boundary.agreement import Agreement
-
-Ranks = Tuple[int, ...]
+from .job import PerDefaultGroup, Ranks, ranks_of
 
 
-def ranks_of(group: Any) -> Ranks:
-    """None is the default group."""
-    import torch.distributed as dist
+class _Round:
+    """What this rank has told some ranks about its patches."""
 
-    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
+    def __init__(self, framework_name: str, statement: str, ranks: Ranks) -> None:
+        from .agreement import Agreement
+
+        self.statement, self.agreement = statement, Agreement(framework_name, statement, ranks)
+        self.posted_together = self.confirmed = False
 
 
 class Handshake:
-    """One for each framework. `catch_up` returns when the device has finished the collectives started so far."""
+    """One for each framework. `catch_up` returns when the device has finished the collectives started so far.
+
+    Ranks post again only when their patches change, so it does not matter how many models each of them builds.
+    """
 
     def __init__(self, framework_name: str, catch_up: Callable[[], object] = lambda: None) -> None:
         self._name, self._catch_up = framework_name, catch_up
-        self._posted: dict[Ranks, tuple[str, Agreement]] = {}
-        self._confirmed: dict[Ranks, str] = {}
+        self._rounds: PerDefaultGroup[dict[Ranks, _Round]] = PerDefaultGroup(dict)
 
-    def post(self, group: Any) -> None:
-        """Begin a new round, without waiting. Every rank of the group must do so at the same point."""
-        from ..boundary.agreement import Agreement
-
-        ranks, statement = ranks_of(group), self._statement()
+    def post(self, group: Any, *, together: bool = False) -> None:
+        """Never waits. `together` says that all ranks of the group have just met, so that none can be slow to post."""
+        ranks = ranks_of(group)
         if len(ranks) > 1:
-            self._confirmed.pop(ranks, None)
-            self._posted[ranks] = statement, Agreement(self._name, statement, ranks)
+            self._round(ranks).posted_together |= together
 
-    def confirm(self, group: Any) -> None:
-        """Raise `PeerError` unless all ranks of the group have this one's patches. Call it once the ranks have met."""
-        ranks, statement = ranks_of(group), self._statement()
-        if len(ranks) == 1 or any(said == statement and {*ranks} <= {*of} for of, said in self._confirmed.items()):
+    def confirm(self, group: Any, met: Sequence[int] = ()) -> None:
+        """Raise `PeerError` unless all ranks of the group have this one's patches.
+
+        A silent rank may only be slow, and gets the group's own timeout. The limit is short for those in `met`: ranks
+        with which this one has, since its `post`, started a collective that none can leave before all have entered.
+        """
+        ranks = ranks_of(group)
+        if len(ranks) == 1:
             return
-        if self._posted.get(ranks, ("",))[0] == statement:
+        earlier, current = self._rounds().get(ranks), self._round(ranks)
+        if current.confirmed or self._is_implied(ranks, current.statement):
+            return
+        met = ranks if current.posted_together else [rank for rank in met if rank in ranks]
+        if met and current is earlier:
             self._catch_up()
-            self._posted.pop(ranks)[1].check()
-        else:
-            self.post(group)
-            self._posted.pop(ranks)[1].wait("confirm its patches", group).check()
-        self._confirmed[ranks] = statement
+            current.agreement.require(met)
+        current.agreement.wait("confirm its patches", group).check()
+        current.confirmed = True
 
-    def _statement(self) -> str:
+    def _round(self, ranks: Ranks) -> _Round:
         applied = sorted(activity.applied(self._name).items())
-        return " ".join(f"{patch_id}/{protocol}" if protocol else patch_id for patch_id, protocol in applied)
+        statement = " ".join(f"{patch_id}/{protocol}" if protocol else patch_id for patch_id, protocol in applied)
+        rounds = self._rounds()
+        if ranks not in rounds or rounds[ranks].statement != statement:
+            rounds[ranks] = _Round(self._name, statement, ranks)
+        return rounds[ranks]
+
+    def _is_implied(self, ranks: Ranks, statement: str) -> bool:
+        rounds = self._rounds().items()
+        return any(each.confirmed and each.statement == statement and {*ranks} <= {*of} for of, each in rounds)

@@ -10,8 +10,8 @@ from typing import Any, Callable
 
 import torch
 
-from ...boundary.agreement import Agreement
 from ...errors import GradfixError
+from ...peers.agreement import Agreement
 
 NAME = "_gradfix_placeholder"
 _EMPTY, _FROZEN, _TRAINS = "012"

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
-from ...boundary.agreement import Agreement
+from ...peers.agreement import Agreement
 from ...registry import Edits
 
 

@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 from deepspeed.accelerator import get_accelerator
 
-from ...boundary.agreement import Agreement
-from ...boundary.job import PerDefaultGroup
+from ...peers.agreement import Agreement
+from ...peers.job import PerDefaultGroup
 from ._zero import ranks_in
 
 

@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 import torch.distributed as dist
 
-from ...boundary.agreement import Agreement
+from ...peers.agreement import Agreement
 
 _SECONDS_A_LOOK, _MOST_LOOKS_SKIPPED = 0.5, 16
 

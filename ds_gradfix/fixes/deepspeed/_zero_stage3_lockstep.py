@@ -14,9 +14,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils.debug import debug_module2name
 
-from ...boundary.agreement import Agreement
-from ...boundary.job import PerDefaultGroup
 from ...errors import PeerError
+from ...peers.agreement import Agreement
+from ...peers.job import PerDefaultGroup
 from ._zero import least_over_ranks, listed, ranks_in, stage3_bucket
 from ._zero_stage3_departures import Departures
 

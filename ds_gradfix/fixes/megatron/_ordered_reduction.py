@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from ...boundary.job import PerDefaultGroup
 from ...errors import GradfixError
+from ...peers.job import PerDefaultGroup
 from ...registry import Edits, Unrecognised
 from ...registry.shape import expect
 from ._bucket_queue import Queue, Slot

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...boundary.agreement import Agreement
-from ...boundary.job import PerDefaultGroup
+from ...peers.agreement import Agreement
+from ...peers.job import PerDefaultGroup
 from ._targets import is_capturing
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Hashable, Sequence
 
-from ...boundary.agreement import Agreement
+from ...peers.agreement import Agreement
 from ._bucket_queue import Queue
 
 _LONGEST_RUN = 64

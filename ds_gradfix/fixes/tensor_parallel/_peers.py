@@ -8,8 +8,8 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from ...boundary.agreement import Agreement
-from ...boundary.job import PerDefaultGroup, job_timeout
+from ...peers.agreement import Agreement
+from ...peers.job import PerDefaultGroup, job_timeout
 from ...registry import Edits
 from .gradients import PATCH
 

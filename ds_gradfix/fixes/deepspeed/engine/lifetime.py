@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 from ....peers.handshake import Handshake
+from ....peers.job import ranks_of
 from ....registry import Field, Handler, Original, Shared
 from ....registry.records import drop_record
 from ....views.engine import Engine
@@ -26,25 +27,38 @@ def _group_of(engine: Engine) -> Any:
     return None if engine.pipeline_parallelism else engine.seq_data_parallel_group
 
 
-def confirm_peers(engine: Engine) -> None:
-    """Raise `PeerError` unless the engine's other ranks have the same patches. Only the first call costs anything."""
-    _CONFIRMED.of(engine)
+def confirm_peers(engine: Engine, met: Sequence[int] = ()) -> None:
+    """Raise `PeerError` unless the engine's other ranks have the same patches. Only the first call costs anything.
+
+    `met` are ranks with which the engine has started an all-reduce or a barrier. See `Handshake.confirm`.
+    """
+    if not _CONFIRMED.of(engine):
+        HANDSHAKE.confirm(_group_of(engine), met)
+        _CONFIRMED.set(engine, True)
 
 
 def _post(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
-    original(engine, *args, **kwargs)  # makes the groups, and brings the ranks together to broadcast the weights
-    HANDSHAKE.post(_group_of(engine))
+    """The broadcast of the weights is no meeting, since its source may run ahead. The first use of a new group is."""
+    from torch.distributed.distributed_c10d import _world
+
+    old_groups = list(_world.pg_map)
+    original(engine, *args, **kwargs)
+    group = _group_of(engine)
+    HANDSHAKE.post(group, together=group is not None and group not in old_groups)
 
 
 def _confirm_if_partitioned(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
     """Patches change what ZeRO sends from its first pass on. Other engines can wait until their ranks have met."""
     original(engine, *args, **kwargs)
     if engine.zero_optimization() and engine.basic_optimizer is not None and not engine.pipeline_parallelism:
-        confirm_peers(engine)
+        had_barrier = engine.zero_optimization_stage() == 3
+        confirm_peers(engine, ranks_of(_group_of(engine)) if had_barrier else ())
 
 
 def _confirm_before_update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    confirm_peers(engine)
+    if not _CONFIRMED.of(engine):
+        has_reduced = engine.enable_backward_allreduce and not engine.pipeline_parallelism
+        confirm_peers(engine, ranks_of(_group_of(engine)) if has_reduced else ())
     return original(engine, *args, **kwargs)
 
 
@@ -65,4 +79,4 @@ LIFETIME = Shared(
         Handler(seams.DESTROY, _drop_records),
     ),
 )
-_CONFIRMED = Field(LIFETIME.id, lambda engine: HANDSHAKE.confirm(_group_of(engine)))
+_CONFIRMED = Field(LIFETIME.id, lambda engine: False)

@@ -39,8 +39,12 @@ def _named(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
 
 
+def _beyond(statement: str, other: str) -> str:
+    return ", ".join(word for word in statement.split() if word not in other.split()) or "nothing"
+
+
 class _Topic:
-    """The agreements of some ranks on one patch, within the life of one default group.
+    """The agreements of some ranks on one topic, within the life of one default group.
 
     A new default group may find the old one's keys in its store, as under torchrun, and may have new members. So the
     store, not the process, counts the groups that each rank has been in, and each gets a generation of keys.
@@ -67,14 +71,14 @@ _topics: PerDefaultGroup[dict[str, _Topic]] = PerDefaultGroup(dict)
 
 
 class Agreement:
-    """Creating one posts this rank's `statement`. All `ranks` must create theirs in the same order for a patch."""
+    """Creating one posts this rank's `statement`. All `ranks` must create theirs in the same order for a topic."""
 
-    def __init__(self, patch_id: str, statement: str, ranks: Sequence[int] | None = None) -> None:
-        self._patch_id, self._statement = patch_id, statement
+    def __init__(self, subject: str, statement: str, ranks: Sequence[int] | None = None) -> None:
+        self._subject, self._statement = subject, statement
         self._ranks = sorted(range(dist.get_world_size()) if ranks is None else ranks)
         # torchrun keeps its store when it restarts the workers.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        name, topics = f"ds_gradfix/{attempt}/{patch_id}/{hash(tuple(self._ranks))}", _topics()
+        name, topics = f"ds_gradfix/{attempt}/{subject}/{hash(tuple(self._ranks))}", _topics()
         if name not in topics:
             topics[name] = _Topic(name)
         self._topic, self._store = topics[name], topics[name].store
@@ -93,10 +97,10 @@ class Agreement:
             if notice >= limit:
                 raise PeerError(
                     f"{_named(missing)} did not {purpose} within {limit:g} s, the timeout of the process group "
-                    f"(ds_gradfix patch {self._patch_id}). Check that every rank is alive and has ds_gradfix turned on."
+                    f"(ds_gradfix, {self._subject}). Check that every rank is alive and has ds_gradfix turned on."
                 )
             say(
-                f"{self._patch_id}: rank {dist.get_rank()} has waited {notice:g} s for {_named(missing)} to {purpose}, "
+                f"{self._subject}: rank {dist.get_rank()} has waited {notice:g} s for {_named(missing)} to {purpose}, "
                 f"and will wait up to {limit:g} s, the timeout of the process group"
             )
             notice *= 4
@@ -111,8 +115,9 @@ class Agreement:
         said = self.statements()
         others = [rank for rank in self._ranks if said[rank] != self._statement]
         raise PeerError(
-            f"ranks disagree on the ds_gradfix patch {self._patch_id}: rank {dist.get_rank()} has "
-            f"{self._statement!r}, unlike {_named(others)} ({said[others[0]]!r}). "
+            f"ranks disagree on the ds_gradfix patches for {self._subject}: rank {dist.get_rank()} has "
+            f"{_beyond(self._statement, said[others[0]])}, and {_named(others)} "
+            f"{_beyond(said[others[0]], self._statement)}, that the other lacks. "
             "Use the same release and settings of ds_gradfix on every rank."
         )
 
@@ -146,8 +151,9 @@ class Agreement:
         seconds = time_limit(default_seconds)
         if missing := self._missing_at(time.monotonic() + seconds, ranks):
             raise PeerError(
-                f"{_named(missing)} did not confirm the ds_gradfix patch {self._patch_id} within {seconds:g} s. "
-                "Install ds_gradfix and turn it on for every rank, or raise DS_GRADFIX_TIMEOUT if a rank is slow."
+                f"{_named(missing)} did not confirm the ds_gradfix patches for {self._subject} "
+                f"within {seconds:g} s. Install ds_gradfix and turn it on for every rank, "
+                "or raise DS_GRADFIX_TIMEOUT if a rank is slow."
             )
 
     def _missing_at(self, deadline: float, ranks: Sequence[int] | None = None) -> list[int]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import weakref
-from typing import Any, Callable, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Generic, Tuple, TypeVar
 
-import torch
-import torch.distributed as dist
+if TYPE_CHECKING:
+    import datetime
 
 State = TypeVar("State")
+Ranks = Tuple[int, ...]
 
 
 class PerDefaultGroup(Generic[State]):
@@ -24,14 +24,26 @@ class PerDefaultGroup(Generic[State]):
         self._states: weakref.WeakKeyDictionary[Any, State] = weakref.WeakKeyDictionary()
 
     def __call__(self) -> State:
+        import torch.distributed as dist
+
         world = dist.distributed_c10d._get_default_group()
         if world not in self._states:
             self._states[world] = self._create()
         return self._states[world]
 
 
+def ranks_of(group: Any) -> Ranks:
+    """None is the default group."""
+    import torch.distributed as dist
+
+    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
+
+
 def job_timeout(group: Any = None) -> datetime.timedelta:
     """The longest wait that the default group, or `group`, allows."""
+    import torch
+    import torch.distributed as dist
+
     timeouts = []
     for each in (dist.group.WORLD, group or dist.group.WORLD):
         for device in getattr(each, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]:
