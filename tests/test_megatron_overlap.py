@@ -231,5 +231,25 @@ def test_a_rank_without_the_plugin_is_named():
             ds_gradfix.revert()
         step(new_model(device))
 
-    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patches for megatron-overlap-unused"):
+    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patches for megatron-core"):
         on_ranks(MEGATRON, work, 2)
+
+
+def test_a_rank_without_the_plugin_is_named_without_overlap_too():
+    def work(device):
+        os.environ["DS_GRADFIX_TIMEOUT"] = "0.3"
+        if dist.get_rank() == 1:
+            ds_gradfix.revert()
+        step(jobs.data_parallel(jobs.start(device), make_layers(device)))
+
+    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patches for megatron-core"):
+        on_ranks(MEGATRON, work, 2)
+
+
+def test_an_order_that_all_ranks_change_together_is_not_reported():
+    def work(device):
+        before = ds_gradfix.report()
+        routed(device, lambda step, rank: [2, 0, 1] if step else ALL)
+        return ds_gradfix.report() == before
+
+    assert on_ranks(MEGATRON, work, 2) == [True, True]

@@ -9,7 +9,7 @@ from types import ModuleType
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_proves, assert_right, require, state_of
+from support import assert_proves, assert_right, forked, require, state_of
 
 import ds_gradfix
 from ds_gradfix.fixes import MEGATRON
@@ -150,14 +150,8 @@ def skip_unless_release(releases):
         pytest.skip(obstacle)
 
 
-@pytest.mark.parametrize(
-    ("patch_id", "job", "releases"),
-    [
-        ("megatron-p2p-order", partial(pipeline, chunks=2), "<0.20"),
-        ("megatron-tied-disagreement", partial(gpt, tied=True), ""),
-    ],
-)
-def test_a_rank_without_the_plugin_is_named(patch_id, job, releases):
+@pytest.mark.parametrize(("job", "releases"), [(partial(pipeline, chunks=2), "<0.20"), (partial(gpt, tied=True), "")])
+def test_a_rank_without_the_plugin_is_named(job, releases):
     def work(device):
         os.environ["DS_GRADFIX_TIMEOUT"] = "0.3"
         if dist.get_rank() == 1:
@@ -165,7 +159,7 @@ def test_a_rank_without_the_plugin_is_named(patch_id, job, releases):
         job(device)
 
     skip_unless_release(releases)
-    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patches for {patch_id}"):
+    with pytest.raises(RanksCrashed, match="rank 1 did not confirm the ds_gradfix patches for megatron-core"):
         on_ranks(MEGATRON, work, 2)
 
 
@@ -227,7 +221,7 @@ def test_the_fp8_checkpoint_with_a_stand_in_for_transformer_engine():
 
         stand_in = ModuleType("megatron.core.extensions.transformer_engine")
         sys.modules[stand_in.__name__] = stand_in
-        stand_in.te_checkpoint = te_checkpoint
+        stand_in.te_checkpoint = forked(te_checkpoint, "megatron")
         ds_gradfix.revert()
         ds_gradfix.apply()
         layer = torch.nn.Linear(2, 1)
@@ -246,8 +240,25 @@ def test_a_fixed_fork_under_an_old_number_is_left_alone():
     def work(device):
         ds_gradfix.revert()
         importlib.import_module("megatron.core").__version__ = "0.16.1"
-        importlib.import_module("megatron.core.pipeline_parallel.p2p_communication")._batched_p2p_ops = fixed_order
+        p2p = importlib.import_module("megatron.core.pipeline_parallel.p2p_communication")
+        p2p._batched_p2p_ops = forked(fixed_order, "megatron")
         ds_gradfix.apply()
         return state_of("megatron-p2p-order").state
 
     assert on_ranks(MEGATRON, work, 1) == [ds_gradfix.State.NOT_NEEDED]
+
+
+@pytest.mark.parametrize("version", ["0.20.0", "0.22.0rc0", None])
+def test_a_checkout_is_judged_by_its_code_whatever_it_calls_itself(version, tmp_path):
+    """Megatron-DeepSpeed's own `megatron.core` gives no number, and pip's metadata describes another copy."""
+
+    def job(device):
+        ds_gradfix.revert()
+        core = importlib.import_module("megatron.core")
+        core.__version__, core.__file__ = version, str(tmp_path / "megatron" / "core" / "__init__.py")
+        ds_gradfix.apply()
+        assert state_of("megatron-p2p-order").version == version
+        assert state_of("megatron-frozen-stage").state is ds_gradfix.State.NOT_NEEDED
+        return pipeline(device, chunks=2)
+
+    assert_right(MEGATRON, Fixture("checkout", "", job, runs_on=">=0.13,<0.20"))

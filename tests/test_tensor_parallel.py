@@ -332,7 +332,7 @@ def test_a_rank_without_the_plugin_is_named():
             dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3))
         shard_of(mlp(), "cpu")(torch.randn(3, 4))
 
-    refused("rank 1 did not build its shard of the model within 0.3 s", run, plugin=STOCK)
+    refused("rank 1 did not confirm its patches within 0.3 s", run, plugin=STOCK)
 
 
 @pytest.mark.usefixtures("_plugin_off_before_the_ranks_start")
@@ -355,3 +355,17 @@ def test_a_rank_that_is_slow_to_load_its_model_is_waited_for(monkeypatch):
 
     monkeypatch.setenv("DS_GRADFIX_TIMEOUT", "0.3")
     check(run)
+
+
+@pytest.mark.usefixtures("_plugin_off_before_the_ranks_start")
+def test_ranks_may_take_turns_to_build_their_shards():
+    def run():
+        ds_gradfix.apply()
+        for turn in range(2):
+            if dist.get_rank() == turn:
+                shard = shard_of(mlp(), "cpu")
+            dist.barrier()
+        shard(torch.randn(3, 4)).sum().backward()
+        return True
+
+    assert on_ranks(TENSOR_PARALLEL, lambda device: run(), 2, STOCK) == [True, True]

@@ -40,7 +40,7 @@ def _named(ranks: Sequence[int]) -> str:
 
 
 def _beyond(statement: str, other: str) -> str:
-    return ", ".join(word for word in statement.split() if word not in other.split()) or "nothing"
+    return ", ".join(word for word in statement.split() if word not in other.split()) or "only what both have"
 
 
 class _Topic:
@@ -116,8 +116,8 @@ class Agreement:
         others = [rank for rank in self._ranks if said[rank] != self._statement]
         raise PeerError(
             f"ranks disagree on the ds_gradfix patches for {self._subject}: rank {dist.get_rank()} has "
-            f"{_beyond(self._statement, said[others[0]])}, and {_named(others)} "
-            f"{_beyond(said[others[0]], self._statement)}, that the other lacks. "
+            f"{_beyond(self._statement, said[others[0]])}, unlike {_named(others)} "
+            f"({_beyond(said[others[0]], self._statement)}). "
             "Use the same release and settings of ds_gradfix on every rank."
         )
 

@@ -24,8 +24,11 @@ class Handshake:
     Ranks post again only when their patches change, so it does not matter how many models each of them builds.
     """
 
-    def __init__(self, framework_name: str, catch_up: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, framework_name: str, catch_up: Callable[[], object] = lambda: None, about: Sequence[str] = ()
+    ) -> None:
         self._name, self._catch_up = framework_name, catch_up
+        self._about = about  # the patches to compare; by default all
         self._rounds: PerDefaultGroup[dict[Ranks, _Round]] = PerDefaultGroup(dict)
 
     def post(self, group: Any, *, together: bool = False) -> None:
@@ -54,7 +57,9 @@ class Handshake:
         current.confirmed = True
 
     def _round(self, ranks: Ranks) -> _Round:
-        applied = sorted(activity.applied(self._name).items())
+        applied = sorted(
+            each for each in activity.applied(self._name).items() if not self._about or each[0] in self._about
+        )
         statement = " ".join(f"{patch_id}/{protocol}" if protocol else patch_id for patch_id, protocol in applied)
         rounds = self._rounds()
         if ranks not in rounds or rounds[ranks].statement != statement:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Generic, Tuple, TypeVar
 
@@ -30,6 +31,10 @@ class PerDefaultGroup(Generic[State]):
         if world not in self._states:
             self._states[world] = self._create()
         return self._states[world]
+
+
+# What a `Field` is kept on when it belongs to the whole job.
+current_job = PerDefaultGroup(types.SimpleNamespace)
 
 
 def ranks_of(group: Any) -> Ranks:

@@ -34,10 +34,10 @@ class Installation:
         for part_id in [part_id for part_id in parts if part_id not in self._handlers]:
             self._handlers[part_id] = handlers_for_this_release(parts[part_id])
         self._chains.rebuild(self._handlers)
+        activity.note_applied(self._framework.name, {patch.id: patch.protocol for patch in patches})
         for patch in patches:
             if not self.holds(patch) and (failure := self._install(patch)):
                 return {patch.id: failure}
-        activity.note_applied(self._framework.name, {patch.id: patch.protocol for patch in patches})
         return {}
 
     def _install(self, patch: Patch) -> Finding | None:

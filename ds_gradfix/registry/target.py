@@ -65,6 +65,18 @@ class Target:
         values = [instruction.argval for instruction in dis.get_instructions(self.own_code()[-1])]
         return [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
 
+    def compares_with_none(self, variable: str) -> bool:
+        """Whether the innermost layer tests `variable is None`, or `is not None`."""
+        import dis
+
+        code = list(dis.get_instructions(self.own_code()[-1]))
+        return any(
+            "LOAD_FAST" in load.opname
+            and (load.argval[-1] if isinstance(load.argval, tuple) else load.argval) == variable
+            and (test.opname.endswith("_NONE") or (test.argrepr == "None" and after.opname in ("IS_OP", "COMPARE_OP")))
+            for load, test, after in zip(code, code[1:], code[2:])
+        )
+
     def parameters(self) -> list[str]:
         return shape.parameters_of(self.own_code())
 

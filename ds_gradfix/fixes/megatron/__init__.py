@@ -1,1 +1,5 @@
 """Patches for Megatron-Core."""
+
+from .peers import PEERS
+
+COMMON = (PEERS,)

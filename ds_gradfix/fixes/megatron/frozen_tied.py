@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
-from ...registry import Edits, Patch
+from ...registry import Handler, NotNeeded, Original, Patch
+from ...views.megatron import Config, pipeline_groups
+from . import seams
+from .tied_weight import has_gradient, local_copy
 
 
-def _skip_frozen(original: Callable[..., Any], model: Any, config: Any) -> Any:
-    from ._targets import pipeline_groups
-    from ._tied_weight import has_gradient, local_copy
+def _probe() -> None:
+    if seams.SUM_TIED.compares_with_none("grad"):
+        raise NotNeeded("the sum is already skipped for a weight without a gradient")
+    seams.SUM_TIED.expect(
+        starts_with=["model", "config"], uses=["shared_embedding_or_output_weight", "all_reduce"], lacks=["pp_group"]
+    )
 
+
+def _skip_frozen(original: Original, model: list[Any], config: Config) -> Any:
     _, weight = local_copy(model, config, pipeline_groups()[0])
-    return original(model, config) if weight is None or has_gradient(weight) else None
-
-
-def install(edits: Edits) -> None:
-    from ._targets import core, expect_leading
-
-    finalize, name = core("distributed.finalize_model_grads"), "_allreduce_word_embedding_grads"
-    expect_leading(finalize, name, ["model", "config"], uses=["shared_embedding_or_output_weight", "all_reduce"])
-    edits.wrap(finalize, name, _skip_frozen)
+    if weight is None or has_gradient(weight):
+        return original(model, config)
+    PATCH.acted()
+    return None
 
 
 PATCH = Patch(
@@ -28,7 +31,8 @@ PATCH = Patch(
     fault="finalize_model_grads crashes on a tied embedding that is frozen",
     affected="<0.13",
     fixed_in="0.13.0",
-    install=install,
     requires=("megatron-tied-disagreement",),  # or a stage that skips the sum could leave another waiting in it
     only_if="the embedding is tied across pipeline stages, and frozen",
+    probe=_probe,
+    handlers=(Handler(seams.SUM_TIED, _skip_frozen),),
 )

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
-from ...registry import Edits, Patch
+from ...registry import Handler, Original, Patch
+from . import seams
+from .backward import expect_backward_step
+
+
+def _probe() -> None:
+    expect_backward_step()
+    if seams.MULTIMODULE_BACKWARD_STEP.exists():
+        seams.MULTIMODULE_BACKWARD_STEP.expect(starts_with=["input_tensor"], uses=["retain_grad"])
 
 
 def _filled(received: Any, gradient: Any) -> Any:
@@ -14,29 +22,22 @@ def _filled(received: Any, gradient: Any) -> Any:
     if isinstance(gradient, list):
         return [_filled(*pair) for pair in zip(received, gradient)]
     tensor = received[0] if isinstance(received, list) else received
-    return tensor.new_zeros(tensor.shape) if gradient is None and tensor is not None else gradient
+    if gradient is not None or tensor is None:
+        return gradient
+    PATCH.acted()
+    return tensor.new_zeros(tensor.shape)
 
 
-def _always_answer(original: Callable[..., Any], input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _always_answer(original: Original, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return _filled(input_tensor, original(input_tensor, *args, **kwargs))
-
-
-def install(edits: Edits) -> None:
-    from ._targets import core, expect_backward_step, expect_leading
-
-    schedules = core("pipeline_parallel.schedules")
-    expect_backward_step()
-    edits.wrap(schedules, "backward_step", _always_answer)
-    if hasattr(schedules, "backward_step_multimodule"):
-        expect_leading(schedules, "backward_step_multimodule", ["input_tensor"], uses=["retain_grad"])
-        edits.wrap(schedules, "backward_step_multimodule", _always_answer)
 
 
 PATCH = Patch(
     id="megatron-missing-gradient",
     fault="a pipeline hangs when a stage's input gets no gradient",
     affected="",
-    install=install,
     requires=("megatron-frozen-recompute",),
     only_if="in some micro-batch a stage detaches or ignores its input, or the loss is a constant",
+    probe=_probe,
+    handlers=(Handler(seams.BACKWARD_STEP, _always_answer), Handler(seams.MULTIMODULE_BACKWARD_STEP, _always_answer)),
 )

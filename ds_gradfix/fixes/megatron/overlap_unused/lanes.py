@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
 import torch.distributed as dist
 
-from ._targets import is_capturing
+from ....views.megatron import BucketGroup, is_capturing, process_groups_of
 
 _NEVER = 2**31 - 1
-_PROCESS_GROUPS = (
-    "data_parallel_group",
-    "intra_distributed_optimizer_instance_group",
-    "inter_distributed_optimizer_instance_group",
-)
 
 
 class Lane:
     """The dense bucket groups of a model, or those of its experts, which are reduced among other ranks."""
 
-    def __init__(self, bucket_groups: Sequence[Any]) -> None:
+    def __init__(self, bucket_groups: Sequence[BucketGroup]) -> None:
         self.bucket_groups = list(bucket_groups)
-        found = (getattr(bucket_groups[0], name, None) for name in _PROCESS_GROUPS)
-        self.process_groups = [group for group in found if group is not None]
+        self.process_groups = process_groups_of(bucket_groups[0])
         self.places = [_NEVER] * len(bucket_groups)
+        self._was_overruled = False  # so some rank completes the groups in another order than this one
         self._steps, self._next_agreement = 0, 1
 
     def end_step(self) -> bool:
@@ -39,4 +34,15 @@ class Lane:
         for group in self.process_groups:
             dist.all_reduce(places, op=dist.ReduceOp.MAX, group=group)
         self.places = places.tolist()
+        self._was_overruled = self._differs(positions)
         self._next_agreement = 2 * self._steps if _NEVER in self.places and len(self.places) > 1 else 0
+
+    def is_overruled(self, positions: Sequence[int | None]) -> bool:
+        """Whether this rank still completes the groups in an order that, at the last agreement, was not everyone's."""
+        return self._was_overruled and self._differs(positions)
+
+    def _differs(self, positions: Sequence[int | None]) -> bool:
+        pairs = enumerate(zip(self.places, positions))
+        agreed = sorted((place, index, at) for index, (place, at) in pairs if at is not None and place != _NEVER)
+        mine = [at for _, _, at in agreed]
+        return mine != sorted(mine)

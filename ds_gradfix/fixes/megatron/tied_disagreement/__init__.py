@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from ...registry import Edits, Patch
+from ....registry import Handler, Patch, lazy_module
+from .. import seams
 
-PATCH_ID = "megatron-tied-disagreement"
+_handlers = lazy_module(f"{__name__}.handlers")
 
 
-def install(edits: Edits) -> None:
-    from ._tied_weight import TiedCheck
-
-    TiedCheck(PATCH_ID).install(edits)
+def _probe() -> None:
+    seams.SUM_TIED.expect(starts_with=["model", "config"])
 
 
 PATCH = Patch(
-    id=PATCH_ID,
+    id="megatron-tied-disagreement",
     fault="a tied embedding that is frozen on one pipeline stage only hangs the job",
     affected="",
-    install=install,
     only_if="the embedding is tied across pipeline stages, and only one of its copies is frozen",
+    probe=_probe,
+    protocol=1,
+    handlers=(Handler(seams.SUM_TIED, _handlers.compare_copies),),
 )

@@ -9,8 +9,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, Hashable, Sequence
 
-from ...peers.agreement import Agreement
-from ._bucket_queue import Queue
+from ....peers.agreement import Agreement
+from . import PATCH
+from .queue import Queue
 
 _LONGEST_RUN = 64
 
@@ -22,8 +23,8 @@ def _serial(queue: Queue) -> int:
 class Turns:
     """Knows models by number: ranks free a dead one at different times, which must not change a decision."""
 
-    def __init__(self, patch_id: str, ranks: Sequence[int]) -> None:
-        self._patch_id, self._ranks = patch_id, ranks
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
         self._turn = -1
         self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()  # once reduced
         self._reduced: set[int] = set()
@@ -63,7 +64,7 @@ class Turns:
             return
         holder = self._queues.get(self._turn)
         launched = holder is not None and holder.has_launched()
-        agreement = Agreement(f"{self._patch_id} (turns)", str(launched), self._ranks)
+        agreement = Agreement(f"{PATCH.id} (turns)", str(launched), self._ranks)
         if (launched or agreement.wait("reach the reduction of its gradients").anyone_said("True")) and holder:
             holder.launch_rest()
             self._cleared.discard(self._turn)

@@ -13,9 +13,17 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
 
-from ...errors import GradfixError
-from ._peers import lengths_on_all_ranks
-from .gradients import PATCH
+from ....errors import GradfixError
+from ....registry import Original
+from . import PATCH
+from .peers import lengths_on_all_ranks
+
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+def _note_backward(matters_on_one_rank: bool = False) -> None:
+    if not _is_compiling() and (matters_on_one_rank or dist.get_world_size() > 1):
+        PATCH.changed_results()
 
 
 class _Reduce(torch.autograd.Function):
@@ -30,11 +38,13 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        _note_backward()
         return _Reduce.apply(grad, *ctx.divisors), None, None
 
 
 def reduced(grad: torch.Tensor, divisor: int) -> torch.Tensor:
     """For the gradient of a tensor that all ranks hold."""
+    _note_backward()
     return _Reduce.apply(grad, divisor, dist.get_world_size())
 
 
@@ -54,6 +64,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        _note_backward(matters_on_one_rank=True)  # stock's gather cuts the graph
         return _Reduce.apply(grad, ctx.divisor, 1).narrow(*ctx.own_part), None, None, None
 
 
@@ -126,9 +137,10 @@ class OwnAction:
         )
 
 
-def refuse_to_cut_the_graph(original: Callable[..., Any], collective: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def refuse_to_cut_the_graph(original: Original, collective: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """The package's own collectives remain only in shards that we have not prepared, where no backward is right."""
     if needs_gradient(x):
+        PATCH.acted()
         raise GradfixError(
             f"tensor_parallel's {type(collective).__name__} has no backward. Turn ds_gradfix on before the model is "
             "sharded, and name the collective in the config as 'sum' or 'gather', not inside a function. "

@@ -7,8 +7,8 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from ...containers import replaced
-from ._collectives import ReduceInBackward, needs_gradient
+from ....containers import replaced
+from .collectives import ReduceInBackward, needs_gradient
 
 _uncompiled = getattr(torch, "_disable_dynamo", lambda function: function)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 import torch
 import torch.distributed as dist
@@ -11,27 +11,28 @@ from tensor_parallel.wrapper import TensorParallelWrapper
 from torch import nn
 from torch.utils.hooks import unserializable_hook
 
-from ...errors import GradfixError
-from ._collectives import reduced
+from ....errors import GradfixError
+from ....views.tensor_parallel import Config, StateAction, state_rule, unsharded_name
+from .collectives import reduced
 
 Gradient = Optional[torch.Tensor]
-# On each module, by parameter name: whether the ranks hold different values. Unlike the parameters' own hooks, it
-# survives a copy of the shard and the loading of weights into one that was built on the meta device.
+# On each module, by parameter name: whether the ranks hold different values. It is part of the shard, and no
+# `Field`: it must survive a copy, a pickle and `revert`, and the loading of weights into a shard on the meta device.
 _IS_SPLIT = "_gradfix_is_split"
 
 
-def record_splits(shard: nn.Module, source: nn.Module, state_rules: dict[Any, Any]) -> None:
+def record_splits(shard: nn.Module, source: nn.Module, config: Config) -> None:
     whole = dict(source.named_parameters())
     is_split = {}
     for name, parameter in shard.named_parameters():  # a tied weight follows the rule for its first name
-        name = name.replace("tp_wrapped_module.", "")
-        action = next((action for pattern, action in state_rules.items() if pattern.search(name)), None)
+        name = unsharded_name(name)
+        action = state_rule(config, name)
         is_split[id(parameter)] = action is not None and not _only_copies(action, whole[name])
     for module in shard.modules():
         vars(module)[_IS_SPLIT] = {name: is_split[id(own)] for name, own in module.named_parameters(recurse=False)}
 
 
-def _only_copies(action: Any, whole: torch.Tensor) -> bool:
+def _only_copies(action: StateAction, whole: torch.Tensor) -> bool:
     if isinstance(action, (Split, Scale)):
         return False
     ones = torch.ones(whole.shape, dtype=whole.dtype)  # the real values may be zeros, which any scale leaves alone

@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from typing import Any, Callable
+from typing import Any
 
 import torch.distributed as dist
 from tensor_parallel.communications import DistributedAllGather, DistributedAllReduce
 from tensor_parallel.wrapper import TensorParallelWrapper
 from torch import nn
 
-from ._collectives import Gather, OwnAction, Sum
-from ._entry import Entry
-from ._parameters import hook_parameters, record_splits, splits_of
-from ._peers import agreement
+from ....registry import Original
+from ....views.tensor_parallel import Config, Wrapper, unsharded_name
+from .. import seams
+from .collectives import Gather, OwnAction, Sum
+from .entry import Entry
+from .parameters import hook_parameters, record_splits, splits_of
+from .peers import HANDSHAKE
 
 _COLLECTIVES = (DistributedAllGather, DistributedAllReduce)
 _PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd)
 
 
-def make_trainable_shard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def make_trainable_shard(original: Original, *args: Any, **kwargs: Any) -> Any:
     made = original(*args, **kwargs)
     shard = made[0] if isinstance(made, tuple) else made
     wrappers = {name: module for name, module in shard.named_modules() if isinstance(module, TensorParallelWrapper)}
     rules = [actions for wrapper in wrappers.values() for actions in (wrapper.input_actions, wrapper.output_actions)]
     # Shards that run in threads, or that communicate only through the user's own functions, are left as they are.
     if any(isinstance(action, _COLLECTIVES) for actions in rules for action in actions.values()):
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        given = seams.MAKE_SHARD.by_name(args, kwargs)
         if (given["rank"], given["world_size"]) == (dist.get_rank(), dist.get_world_size()):
-            agreement().wait("build its shard of the model").check()
-            record_splits(shard, given["module"], given["config"].state_rules)
+            HANDSHAKE.confirm(None)
+            record_splits(shard, given["module"], given["config"])
             _prepare(shard, wrappers, _splits_layer_by_layer(shard, list(wrappers.values()), given["config"]))
     return made
 
 
-def _splits_layer_by_layer(shard: nn.Module, wrappers: list[Any], config: Any) -> bool:
+def _splits_layer_by_layer(shard: nn.Module, wrappers: list[Wrapper], config: Config) -> bool:
     """Whether, as under the automatic config, each split begins and ends within one layer."""
     layers = [wrapper.tp_wrapped_module for wrapper in wrappers]
     return (
@@ -48,7 +50,7 @@ def _splits_layer_by_layer(shard: nn.Module, wrappers: list[Any], config: Any) -
     )
 
 
-def _prepare(shard: nn.Module, wrappers: dict[str, Any], layer_by_layer: bool) -> None:
+def _prepare(shard: nn.Module, wrappers: dict[str, Wrapper], layer_by_layer: bool) -> None:
     """Where the ends of every split are known, the surplus factor is kept out of it; elsewhere hooks remove it.
 
     The first way is preferred: it stays right when a part of the model is called alone, or the loss reads a weight.
@@ -56,7 +58,7 @@ def _prepare(shard: nn.Module, wrappers: dict[str, Any], layer_by_layer: bool) -
     world = dist.get_world_size()
     divisor = world if layer_by_layer else 1
     for name, wrapper in wrappers.items():
-        replace = functools.partial(_replacement, module_name=name.replace("tp_wrapped_module.", ""), divisor=divisor)
+        replace = functools.partial(_replacement, module_name=unsharded_name(name), divisor=divisor)
         wrapper.input_actions = {key: replace(action, None) for key, action in wrapper.input_actions.items()}
         features = _feature_dim(wrapper.tp_wrapped_module)
         wrapper.output_actions = {key: replace(action, features) for key, action in wrapper.output_actions.items()}

@@ -7,8 +7,11 @@ import itertools
 import statistics
 from typing import Any, Callable
 
-from ...errors import GradfixError
-from ._bucket_order import Lane
+from torch.nn import Parameter
+
+from ....errors import GradfixError
+from ....views.megatron import BucketGroup, DataParallel, bucket_groups_by_kind
+from .lanes import Lane
 
 _serials = itertools.count()
 
@@ -16,29 +19,29 @@ _serials = itertools.count()
 class Slot:
     """The progress of one bucket group through a step."""
 
-    def __init__(self, names: dict[Any, str], queue: Queue) -> None:
+    def __init__(self, names: dict[Parameter, str], queue: Queue) -> None:
         self.names, self.queue = names, queue
-        self.expected: dict[Any, int] = {}  # how many gradients complete a parameter; unknown until it has had one
+        self.expected: dict[Parameter, int] = {}  # how many gradients complete a parameter, once it has had one
         self.position: int | None = None  # how many gradients the model had got when this was last completed
         self.carried = 0  # gradients of earlier steps, with no zero_grad_buffer since
         self.first_round = (0, 0)  # `carried`, and the last step's gradients, when zero_grad_buffer first found any
         self.reset()
 
     def reset(self) -> None:
-        self.arrived: collections.Counter[Any] = collections.Counter()
+        self.arrived: collections.Counter[Parameter] = collections.Counter()
         self.incomplete = len(self.names)
         self.last_arrival = 0
         self.launched = False
-        self.missed: Any = None
+        self.missed: Parameter | None = None
 
-    def count(self, parameter: Any) -> None:
+    def count(self, parameter: Parameter) -> None:
         self.queue.arrivals += 1
         self.last_arrival = self.queue.arrivals
         self.arrived[parameter] += 1
         if self.arrived[parameter] == self.expected.get(parameter):
             self.incomplete -= 1
 
-    def may_hold_old_sums(self, group: Any, skipped_clearing: bool) -> bool:
+    def may_hold_old_sums(self, group: BucketGroup, skipped_clearing: bool) -> bool:
         """Whether stock would stop here over a missing zero_grad_buffer, in this step or among the first ones."""
         if not (skipped_clearing or all(self.first_round)):
             return False
@@ -46,7 +49,7 @@ class Slot:
             return not getattr(group, "is_first_batch", False)
         return not self.arrived or self.carried + sum(self.arrived.values()) != sum(self.first_round)
 
-    def too_late(self, parameter: Any) -> GradfixError:
+    def too_late(self, parameter: Parameter) -> GradfixError:
         return GradfixError(
             f"overlap_grad_reduce: {self.names[parameter]} got a gradient after the reduction of its bucket began. "
             "Call zero_grad_buffer() before each step and run all micro-batches but the last under no_sync() "
@@ -58,10 +61,9 @@ class Slot:
 class Queue:
     """The bucket groups of one DDP model, in the order in which backward completed them in its first step."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: DataParallel) -> None:
         names = {parameter: name for name, parameter in model.module.named_parameters()}
-        kinds = model.expert_parallel_bucket_groups, model.bucket_groups
-        self.lanes = [Lane(groups) for groups in kinds if groups]
+        self.lanes = [Lane(groups) for groups in bucket_groups_by_kind(model)]
         self.slots = {
             group: Slot({p: names.get(p, "a parameter") for p in group.params}, self)
             for lane in self.lanes
@@ -106,6 +108,16 @@ class Queue:
 
     def has_launched(self) -> bool:
         return any(slot.launched for queue in self.chunks for slot in queue.slots.values())
+
+    def has_skipped_a_parameter(self) -> bool:
+        """A step that ran wholly under `no_sync` shows nothing."""
+        return bool(self.arrivals) and any(len(slot.arrived) < len(slot.names) for slot in self.slots.values())
+
+    def has_left_its_peers_order(self) -> bool:
+        return any(
+            lane.is_overruled([self.slots[group].last_arrival or None for group in lane.bucket_groups])
+            for lane in self.lanes
+        )
 
     def launch_complete(self, *args: Any, **kwargs: Any) -> None:
         """Launch up to the first group that still waits for a gradient."""

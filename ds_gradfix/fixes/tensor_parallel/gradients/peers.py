@@ -1,0 +1,41 @@
+"""What ranks tell each other besides tensors: that they have the patch, and how long their parts are."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ....peers.handshake import Handshake
+from ....peers.job import PerDefaultGroup, job_timeout
+from ....registry import Original
+from ... import TENSOR_PARALLEL
+from . import PATCH
+
+# About this patch alone, so that a later change to the others cannot outdate the early post.
+HANDSHAKE = Handshake(TENSOR_PARALLEL.name, about=(PATCH.id,))
+_host_group = PerDefaultGroup(lambda: dist.new_group(backend="gloo", timeout=job_timeout()))
+
+
+def post() -> None:
+    """As soon as there is a store, since ranks may take turns to load and shard a large model."""
+    with contextlib.suppress(RuntimeError):  # a backend without a store is no concern until a shard is built
+        if dist.is_available() and dist.is_initialized():
+            HANDSHAKE.post(None)
+
+
+def start_and_post(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    post()
+    return result
+
+
+def lengths_on_all_ranks(length: int, device: torch.device | None = None) -> list[int]:
+    """Without a `device` they travel between the hosts, so that no rank waits for its GPU."""
+    group = None if device is not None else _host_group()
+    mine = torch.tensor([length], device=device or "cpu")
+    lengths = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(lengths, mine, group=group)
+    return list(torch.cat(lengths).tolist())
