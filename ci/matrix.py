@@ -132,7 +132,7 @@ def main() -> int:
     parser.add_argument("--newest", action="store_true", help="the newest upstream releases, listed or not")
     parser.add_argument("--resume", action="store_true", help="keep what passed in earlier runs")
     parser.add_argument("--write", action="store_true", help="write docs/support.md if everything passes")
-    parser.add_argument("--jobs", type=int, default=2, help="releases to check at once")
+    parser.add_argument("--jobs", type=int, default=3, help="releases at once; some wait out a hang")
     parser.add_argument("--cache", type=Path, default=ROOT / ".releases", help="where releases are installed")
     options = parser.parse_args()
     releases = _choose(options, parser)

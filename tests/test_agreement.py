@@ -27,6 +27,7 @@ def test_a_spare_takes_the_place_of_a_rank(tmp_path, store_is_kept, posts_of_the
     def work():
         process, old_store = dist.get_rank(), dist.distributed_c10d._get_default_store()
         said = None
+        dist.barrier()  # or a rank could leave while another is still connecting to it
         for attempt, members in enumerate([(0, 1), (0, 2)]):
             if dist.is_initialized():
                 dist.destroy_process_group()
@@ -76,6 +77,7 @@ def test_the_wait_ends_with_the_timeout_of_the_process_group():
 def test_a_handshake_ends_with_its_default_group(tmp_path):
     def work():
         process, handshake = dist.get_rank(), Handshake("toy")
+        dist.barrier()  # or a rank could leave while another is still connecting to it
         for attempt, members in enumerate([(0, 1), (0, 2)]):
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -20,3 +20,12 @@ def test_fixture(framework, fixture, device):
     if device == "cpu":
         preload(framework)
     assert_proves(framework, fixture, device)
+
+
+@pytest.mark.parametrize(("framework", "fixture"), SHIPPED)
+def test_no_field_holds_anothers_value(framework, fixture):
+    assert fixture.ranks in range(1, 9)
+    assert 0 <= fixture.tolerance <= 0.1
+    for releases in (fixture.fails_on, fixture.hidden_on, fixture.runs_on, fixture.runs_on_cpu):
+        assert not releases or releases.startswith(("<", ">", "=="))
+    assert bool(fixture.proves) or not (fixture.fails_on or fixture.hidden_on)

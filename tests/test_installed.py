@@ -189,7 +189,7 @@ def test_status_and_verify_from_the_wheel(installed):
 @needs_deepspeed
 def test_verify_catches_a_broken_patch(wheel, tmp_path):
     environment = Environment(tmp_path).install(wheel)
-    source = environment.site / "ds_gradfix" / "fixes" / "deepspeed" / "pipeline_clip_norm.py"
+    source = environment.site / "ds_gradfix" / "fixes" / "deepspeed" / "pipeline" / "clip_norm.py"
     source.write_text(
         source.read_text()
         .replace("get_model_parallel_rank=lambda: 1", "unused=None")

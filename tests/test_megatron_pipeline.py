@@ -262,3 +262,16 @@ def test_a_checkout_is_judged_by_its_code_whatever_it_calls_itself(version, tmp_
         return pipeline(device, chunks=2)
 
     assert_right(MEGATRON, Fixture("checkout", "", job, runs_on=">=0.13,<0.20"))
+
+
+def test_a_package_without_ddp_needs_none_of_its_patches():
+    """As in Megatron-DeepSpeed."""
+
+    def work(device):
+        ds_gradfix.revert()
+        importlib.import_module("megatron.core").__version__ = "0.4.0+fork"
+        sys.modules["megatron.core.distributed"] = None
+        ds_gradfix.apply()
+        return {state_of(f"megatron-{name}").state for name in ("frozen-tied", "tied-disagreement", "overlap-unused")}
+
+    assert on_ranks(MEGATRON, work, 1) == [{ds_gradfix.State.NOT_NEEDED}]

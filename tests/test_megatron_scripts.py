@@ -186,6 +186,7 @@ def test_a_forgotten_clearing_stays_an_error(steps_before):
 def test_a_restart_with_a_spare_process(tmp_path):
     def work(device):
         process, rows = dist.get_rank(), []
+        dist.barrier()  # or a rank could leave while another is still connecting to it
         for attempt, members in enumerate([(0, 1), (0, 2)]):
             if dist.is_initialized():
                 dist.destroy_process_group()

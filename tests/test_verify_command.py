@@ -20,11 +20,8 @@ def test_a_framework_that_fails_to_import_is_no_success(monkeypatch, capsys):
 
     monkeypatch.setattr(verify, "preload", preload)
     code, ok, errors = run(capsys, "torch-p2p-wrapped-ops")
-    assert (code, ok, "not verified: importing torch raised ImportError: undefined symbol" in errors) == (
-        3,
-        False,
-        True,
-    )
+    assert (code, ok) == (3, False)
+    assert "not verified: importing torch raised ImportError: undefined symbol" in errors
 
 
 @pytest.mark.parametrize(
@@ -32,6 +29,7 @@ def test_a_framework_that_fails_to_import_is_no_success(monkeypatch, capsys):
     [
         (verify, "is_installed", lambda module: module == "torch", "is not installed"),
         (Fixture, "obstacle", lambda *args: "needs 8 GPUs", "needs 8 GPUs"),
+        (verify, "fixtures_of", lambda framework: [], "no fixture shows"),
     ],
 )
 def test_no_fixture_that_can_run_is_no_success(monkeypatch, capsys, owner, name, replacement, reason):

@@ -103,9 +103,10 @@ def _plan_patch(framework: Framework, patch: Patch, named: bool, device: str, gp
     if status.state is State.NOT_NEEDED or (status.state is not State.APPLIED and why_unaffected(framework, patch)):
         yield from [Row(patch.id, framework, skipped=f"not needed: {status.reason}", is_needed=False)] if named else []
         return
-    for fixture in fixtures_of(framework):
-        if fixture.proves == patch.id and may_hold(fixture.fails_on, status.version):
-            yield Row(patch.id, framework, fixture, fixture.obstacle(framework, device, gpus))
+    fixtures = [f for f in fixtures_of(framework) if f.proves == patch.id and may_hold(f.fails_on, status.version)]
+    yield from (Row(patch.id, framework, each, each.obstacle(framework, device, gpus)) for each in fixtures)
+    if named and not fixtures:
+        yield Row(patch.id, framework, skipped="no fixture shows a fault that it mends", is_needed=patch.mends)
 
 
 def _run(plan: list[Row], device: str) -> list[Row]:

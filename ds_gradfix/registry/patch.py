@@ -16,6 +16,7 @@ class Framework(NamedTuple):
     module: str  # the end of this module's import triggers the patches
     patches: str  # the package under which every module that defines `PATCH` is a patch
     newest_tested: str
+    log_on_import: bool = True  # has no effect, since a framework is announced at its first use
     entry_points: tuple[str, ...] = ()  # functions whose call shows that the job uses the framework
 
 

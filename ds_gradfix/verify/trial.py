@@ -53,10 +53,14 @@ class Verdict(NamedTuple):
 @functools.lru_cache(maxsize=None)
 def preload(framework: Framework) -> None:
     """Import, in this process, what every forked rank would otherwise import for itself."""
-    suite_of(framework).preload()
-    for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
-        importlib.import_module(slow)
-    gc.freeze()  # or each rank's first collection copies every page
+    gc.disable()  # collecting would take a quarter of the imports' time
+    try:
+        suite_of(framework).preload()
+        for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
+            importlib.import_module(slow)
+        gc.freeze()  # or each rank's first collection copies every page
+    finally:
+        gc.enable()
 
 
 def on_ranks(

@@ -7,10 +7,12 @@ from typing import Any
 from ...registry import Handler, NotNeeded, Original, Patch
 from ...views.megatron import Config, pipeline_groups
 from . import seams
+from .distributed import expect_distributed_package
 from .tied_weight import has_gradient, local_copy
 
 
 def _probe() -> None:
+    expect_distributed_package()
     if seams.SUM_TIED.compares_with_none("grad"):
         raise NotNeeded("the sum is already skipped for a weight without a gradient")
     seams.SUM_TIED.expect(

@@ -36,6 +36,7 @@ def _probe() -> None:
     if not _sends_gradient_first(seams.BATCHED_P2P):
         raise NotNeeded("_batched_p2p_ops already sends the activation first")
     seams.BATCHED_P2P.expect(takes=["group"])
+    seams.INTERLEAVED_SCHEDULE.expect(takes=["model"])
     if not any(map(Seam.exists, _SHAPE_SEAMS)):
         raise Unrecognised("there is no _communicate_shapes")
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from ....registry import Handler, Patch, Unrecognised, lazy_module
 from .. import seams
+from ..distributed import expect_distributed_package
 
 _handlers = lazy_module(f"{__name__}.handlers")
 
 
 def _probe() -> None:
+    expect_distributed_package()
     if not seams.GRADIENT_READY.exists():
         raise Unrecognised("there is no DistributedDataParallel with bucket groups, which came with 0.9")
     seams.GRADIENT_READY.expect(starts_with=["self", "param"], uses=["is_last_microbatch", "start_grad_sync"])
     seams.LAUNCH_BUCKET_GROUP.expect(uses=["grad_reduce_handle"])
+    seams.INTERLEAVED_SCHEDULE.expect(takes=["model"])
     for seam in (seams.START_SYNC, seams.FINISH_SYNC, seams.CLEAR_BUFFERS):
         seam.expect(uses=["bucket_groups", "expert_parallel_bucket_groups"])
 

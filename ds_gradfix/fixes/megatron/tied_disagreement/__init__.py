@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ....registry import Handler, Patch, lazy_module
 from .. import seams
+from ..distributed import expect_distributed_package
 
 _handlers = lazy_module(f"{__name__}.handlers")
 
 
 def _probe() -> None:
+    expect_distributed_package()
     seams.SUM_TIED.expect(starts_with=["model", "config"])
 
 
