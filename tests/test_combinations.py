@@ -115,3 +115,16 @@ def test_one_patch_off_never_breaks_a_job_that_stock_gets_right(framework, fixtu
         if takes_part and patch.id in applied(framework):
             verdict = run_fixture(framework, fixture, Plugin(disable=(patch.id,)))
             assert verdict.right, f"without {patch.id}: {verdict}"
+
+
+@cases([(framework, fixture) for framework, fixture in JOBS if fixture.name == "fp16_fused_growing_scale"])
+def test_a_neighbour_on_the_seam_turned_off_and_on_gives_the_same_bits(framework, fixture):
+    """Both patches handle the fused step, and in the wrong order they halve the gradients when the scale grows."""
+
+    def work(device):
+        ds_gradfix.apply(disable=["engine-fp16-fused-step"])
+        ds_gradfix.apply()
+        return compare(fixture.run(device)).digest
+
+    wanted = digests(framework, fixture)
+    assert tuple(on_ranks(framework, work, fixture.ranks)) == wanted
