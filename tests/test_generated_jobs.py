@@ -80,6 +80,10 @@ HARD_JOBS = {
 ON_SOME_RELEASES = {
     "dropped_where_present": (">=0.17.6,<0.20.2", Job(steps=second_step(Action("poison", clear="hand if present")))),
     "second_engine_fp16": (">=0.18.3", Job(Config(stage=1, precision="fp16"), steps=second_step(Action("rival")))),
+    "probed_with_fp32_sums": (
+        ">=0.18.3",
+        Job(Config(stage=1, precision="fp16", fp32_sums=True), steps=second_step(Action("probe", clear="module"))),
+    ),
     "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
     "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
 }

@@ -21,6 +21,7 @@ class Engine(Protocol):
     pipeline_parallelism: bool
     micro_steps: int
     enable_backward_allreduce: bool
+    _is_gradient_accumulation_boundary: bool | None  # as the script has set it
     communication_data_type: torch.dtype
     timers: Callable[[str], Any]
 

@@ -32,9 +32,12 @@ class Bf16Optimizer(Protocol):
     fp32_groups_gradients: list[list[torch.Tensor]]
     fp32_groups_gradients_flat: list[torch.Tensor]
     fp32_groups_has_gradients: list[list[bool]]
+    overflow: bool  # the engine skips its scheduler's step if an optimizer has this
     _global_grad_norm: float
 
     def backward_epilogue(self) -> None: ...
+    def clear_hp_grads(self) -> None: ...
+    def clear_lp_grads(self) -> None: ...
 
 
 @functools.lru_cache(maxsize=None)

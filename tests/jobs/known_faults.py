@@ -34,7 +34,19 @@ def _with_finished_passes(job):
     return job.with_actions(lambda action: Action("drop") if action.kind in unfinished else action)
 
 
+def _with_clears_at_the_boundary(job):
+    if job.loop != "trainer" or not (job.config.stage >= 2 or job.config.fp32_sums):
+        return job
+    return job.with_actions(lambda action: action._replace(before=0) if action.kind in ("rival", "probe") else action)
+
+
 KNOWN_FAULTS = [
+    KnownFault(
+        "after set_gradient_accumulation_boundary(False), zero_grad does not reach ZeRO's sums",
+        ">=0.18.3",  # before that, the only passes that end there are the micro-batches themselves
+        _with_clears_at_the_boundary,
+        Job(Config(stage=2, micro_batches=2), steps=((Action("rival", before=1),),), loop="trainer"),
+    ),
     KnownFault(
         "with fp32 sums and without ZeRO-2/3, zero_grad misses a pass that the engine did not finish",
         "",

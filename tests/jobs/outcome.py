@@ -1,5 +1,6 @@
 """Run a job on real ranks, and say how it ended."""
 
+import logging
 import tempfile
 from typing import NamedTuple
 
@@ -15,18 +16,26 @@ class Outcome(NamedTuple):
     detail: str = ""
     digests: tuple = ()
     output: str = ""
+    changes: tuple = ()  # the lines of the log that say that results have changed
 
     def __str__(self):
         return f"{self.result} {self.detail}"
 
 
+def _run(job, folder):
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("ds_gradfix").addHandler(handler)
+    return *Script(job, folder).run(), [line for line in lines if "changes results" in line]
+
+
 def outcome_of(job, plugin=PATCHED):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            results = on_ranks(DEEPSPEED, lambda device: Script(job, folder).run(), job.config.ranks, plugin)
+            results = on_ranks(DEEPSPEED, lambda device: _run(job, folder), job.config.ranks, plugin)
         except RanksHung as failure:
             return Outcome("hang", str(failure), output=failure.output)
         except RanksCrashed as failure:
             return Outcome("error", str(failure), output=failure.output)
-    wrong, digests = zip(*results)
-    return Outcome("wrong", wrong[0]) if wrong[0] else Outcome("right", digests=digests)
+    wrong, digests, changes = zip(*results)
+    return Outcome("wrong", wrong[0]) if wrong[0] else Outcome("right", digests=digests, changes=(*sum(changes, []),))

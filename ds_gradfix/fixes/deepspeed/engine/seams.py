@@ -4,14 +4,17 @@ from ....registry import Seam
 
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 _HOOK_MANAGER = "deepspeed.runtime.utils:OutputBackwardHookManager"
+# What the script has cleared must be gone before any other handler sees the next pass.
+_SETTLE_LAST_PASS = ("zero-failed-backward", "zero-cleared-gradients")
 
-INIT = Seam(f"{ENGINE}.__init__", order=("engine-lifetime", "engine-direct-backward"))
+INIT = Seam(f"{ENGINE}.__init__", order=("engine-lifetime", "zero-failed-backward", "engine-direct-backward"))
 CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
 DESTROY = Seam(f"{ENGINE}.destroy")
 
 BACKWARD = Seam(
     f"{ENGINE}.backward",
     order=(
+        *_SETTLE_LAST_PASS,
         "engine-unscaled-backward",
         "pipeline-gas-average",
         "engine-no-sync-scale",
@@ -21,12 +24,14 @@ BACKWARD = Seam(
     ),
 )
 SCALE = Seam(f"{ENGINE}.scale")
-PROLOGUE = Seam(f"{ENGINE}._backward_prologue", order=("engine-unscaled-backward", "single-prologue"))
+PROLOGUE = Seam(
+    f"{ENGINE}._backward_prologue", order=(*_SETTLE_LAST_PASS, "engine-unscaled-backward", "single-prologue")
+)
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
 POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")
-EPILOGUE = Seam(f"{ENGINE}._backward_epilogue")
-REDUCE = Seam(f"{ENGINE}.allreduce_gradients")
-STEP = Seam(f"{ENGINE}.step")
+EPILOGUE = Seam(f"{ENGINE}._backward_epilogue", order=("zero-cleared-gradients", "engine-bf16-reduce-order"))
+REDUCE = Seam(f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
+STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
 TAKE_STEP = Seam(
     f"{ENGINE}._take_model_step", order=("engine-lifetime", "engine-unscaled-backward", "engine-bf16-zero-grad")
 )
@@ -34,4 +39,4 @@ TAKE_STEP = Seam(
 HOOK_OUTPUTS = Seam(f"{_HOOK_MANAGER}.register_hooks_on_outputs")
 # A pass that trains nothing must not reach the hook that runs the prologue.
 MAKE_OUTPUT_HOOK = Seam(f"{_HOOK_MANAGER}._make_backward_hook", order=("engine-autograd-grad", "output-hooks"))
-AUTOGRAD_BACKWARD = Seam("torch.autograd:backward")
+AUTOGRAD_BACKWARD = Seam("torch.autograd:backward", order=("zero-failed-backward", "engine-direct-backward"))

@@ -19,5 +19,7 @@ UNFUSED_UNSCALE = Seam(f"{UNFUSED}.unscale_and_clip_grads", order=("pipeline-fp1
 UNFUSED_LOAD = Seam(f"{UNFUSED}.load_state_dict")
 
 BF16_EPILOGUE = Seam(f"{BF16}.backward_epilogue")
-BF16_STEP = Seam(f"{BF16}.step")
+BF16_SCALE = Seam(f"{BF16}.scale_if_loss", optional=True)
+BF16_STEP = Seam(f"{BF16}.step", order=("pipeline-bf16-clip", "engine-bf16-wrapper"))
+BF16_NORM = Seam("deepspeed.runtime.bf16_optimizer:get_global_norm_of_tensors", aliased=False)
 BF16_GRADS_FOR_NORM = Seam(f"{BF16}.get_grads_for_norm")

@@ -3,6 +3,24 @@
 from ....registry import Seam
 
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
-STEP = Seam(f"{OPTIMIZER}.step")
+INIT = Seam(f"{OPTIMIZER}.__init__")
+
+START_PASS = Seam(f"{_COORDINATOR}.reset_step")
+ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue")
+GATHER = Seam(f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params")
+GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")
+
+# If the ranks have diverged, that is the cause to name.
+REDUCE = Seam(
+    f"{OPTIMIZER}._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
+    order=("zero-stage3-lockstep", "zero-gradient-twice"),
+)
+KEEP_GRADIENTS = Seam(f"{OPTIMIZER}.partition_grads")
+EPILOGUE = Seam(f"{OPTIMIZER}.independent_gradient_partition_epilogue")
+ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad")
+
+BEFORE_STEP = Seam(f"{OPTIMIZER}._pre_step", order=("zero-stage3-sums", "zero-stage3-lockstep"))
+STEP = Seam(f"{OPTIMIZER}.step", order=("zero-lost-hooks", "engine-zero-scale-growth"))
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

@@ -2,7 +2,40 @@
 
 from ....registry import Seam
 
-OPTIMIZER = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_MODULE = "deepspeed.runtime.zero.stage_1_and_2"
+OPTIMIZER = f"{_MODULE}:DeepSpeedZeroOptimizer"
 
-STEP = Seam(f"{OPTIMIZER}.step")
+REGISTER_HOOK = Seam("deepspeed.utils.torch:register_grad_hook")
+
+# A parameter's gradients must have been added up before it takes its turn.
+ARRIVAL = Seam(
+    f"{OPTIMIZER}.reduce_ready_partitions_and_remove_grads", order=("zero-gradient-twice", "zero-bucket-order")
+)
+END_OF_PASS = Seam(
+    f"{OPTIMIZER}.overlapping_partition_gradients_reduce_epilogue", order=("zero-gradient-twice", "zero-bucket-order")
+)
+GRADIENT_TO_REDUCE = Seam(f"{OPTIMIZER}.get_gradient_for_reduction")
+REDUCE_LOOSE = Seam(f"{OPTIMIZER}.buffered_reduce_fallback")
+SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
+
+# Sums that an earlier pass has finished must be back in place before anyone asks whether a sum has begun.
+EPILOGUE = Seam(
+    f"{OPTIMIZER}.independent_gradient_partition_epilogue",
+    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation"),
+)
+FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition")
+KEEP_GRADIENT = Seam(f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-many-backwards", "zero-offload-unused"))
+ADD_ON_HOST = Seam(f"{OPTIMIZER}.async_accumulate_grad_in_cpu_via_gpu")
+RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
+
+STEP = Seam(
+    f"{OPTIMIZER}.step",
+    order=(
+        "zero-lost-hooks",
+        "zero-bucket-order",
+        "zero-many-backwards",
+        "zero-offload-unused",
+        "engine-zero-scale-growth",
+    ),
+)
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

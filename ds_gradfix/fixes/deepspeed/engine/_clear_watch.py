@@ -1,0 +1,103 @@
+"""Notice that a script clears gradients, although ZeRO has already taken them out of `.grad`.
+
+Clearing a `.grad` that is None leaves no trace, and scripts do it in many ways: on the engine, on either optimizer, on
+any module, or by hand. All but one go through `Parameter.grad`, so that is observed, but only while a watch is open.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any, Iterable, NamedTuple
+
+import torch
+from torch.nn import Parameter
+
+# Their code touches `.grad` for reasons of its own, except in a function named `zero_grad`.
+_LIBRARIES = ("torch", "deepspeed", "ds_gradfix")
+_real_grad: Any = torch.Tensor.grad
+_open: weakref.WeakSet[ClearWatch] = weakref.WeakSet()
+
+
+class Clears(NamedTuple):
+    certain: set[Parameter]
+    possible: set[Parameter]  # read and found None, as by `if p.grad is not None: p.grad = None`, or by logging
+
+
+class ClearWatch:
+    """Open from its creation. `inner_optimizer` holds flat copies, so its `zero_grad` touches no parameter."""
+
+    def __init__(self, inner_optimizer: Any) -> None:
+        self.cleared: set[int] = set()  # all three by `id`
+        self.found_absent: set[int] = set()
+        self.found_present: set[int] = set()
+        self.cleared_all = False
+        self.inner_optimizer = inner_optimizer
+        vars(inner_optimizer).setdefault("zero_grad", _InnerZeroGrad(inner_optimizer))
+        if "grad" not in vars(Parameter):
+            Parameter.grad = _WATCHED_GRAD
+        _open.add(self)
+
+    def close(self) -> None:
+        if self not in _open:
+            return
+        _open.remove(self)
+        inner = self.inner_optimizer
+        is_ours = isinstance(vars(inner).get("zero_grad"), _InnerZeroGrad)
+        if is_ours and not any(watch.inner_optimizer is inner for watch in _open):
+            del inner.zero_grad
+        if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
+            del Parameter.grad
+
+    def clears_among(self, parameters: Iterable[Parameter]) -> Clears:
+        """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands."""
+        self.close()
+        if not (self.cleared_all or self.cleared or self.found_absent or self.found_present):
+            return Clears(set(), set())
+        ours = {id(parameter): parameter for parameter in parameters}
+        cleared = set(ours) if self.cleared_all else ours.keys() & self.cleared
+        handled = (ours.keys() & self.found_present) - cleared
+        if not any(ours[key].grad is not None and ours[key].grad.any() for key in handled):  # zeroed in place
+            cleared |= handled
+        absent = (ours.keys() & self.found_absent) - cleared
+        return Clears({ours[key] for key in cleared}, {ours[key] for key in absent})
+
+
+class _InnerZeroGrad:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for watch in list(_open):
+            watch.cleared_all |= watch.inner_optimizer is self._optimizer
+        return type(self._optimizer).zero_grad(self._optimizer, *args, **kwargs)
+
+
+def _note(parameter: Parameter, held: Any, replaced: bool) -> None:
+    caller = sys._getframe(2)
+    in_zero_grad = caller.f_code.co_name == "zero_grad"
+    if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return
+    for watch in list(_open):
+        seen = watch.found_absent if held is None else watch.found_present
+        (watch.cleared if in_zero_grad or replaced else seen).add(id(parameter))
+
+
+def _get(parameter: Parameter) -> Any:
+    held = _real_grad.__get__(parameter)
+    _note(parameter, held, replaced=False)
+    return held
+
+
+def _set(parameter: Parameter, value: Any) -> None:
+    held = _real_grad.__get__(parameter)
+    _real_grad.__set__(parameter, value)
+    _note(parameter, held, replaced=value is None or held is None)  # `p.grad = p.grad / 2` clears nothing
+
+
+def _delete(parameter: Parameter) -> None:
+    _real_grad.__delete__(parameter)
+    _note(parameter, None, replaced=True)
+
+
+_WATCHED_GRAD = property(_get, _set, _delete, _real_grad.__doc__)

@@ -1,0 +1,46 @@
+"""Make every ZeRO-1/2 rank fill its buckets with the same parameters in the same order."""
+
+from __future__ import annotations
+
+from .....registry import Handler, Patch, Target, lazy_module
+from .....views.zero import Zero, is_zenflow, replicas_of
+from .. import seams
+from ..sums import KNOWN_SUMS
+
+_handlers = lazy_module(f"{__name__}.handlers")
+
+
+def _probe() -> None:
+    fill = "reduce_independent_p_g_buckets_and_remove_grads"
+    seams.ARRIVAL.expect(takes=["param", "i"], uses=[fill])
+    Target(f"{seams.OPTIMIZER}.{fill}").expect(uses=["reduce_bucket_size", "reduce_ipg_grads"])
+    seams.END_OF_PASS.expect(uses=["independent_gradient_partition_epilogue"])
+
+
+def _needs_an_order(optimizer: Zero) -> bool:
+    # Even alone, ZeRO-1 with overlap overlooks a gradient that the last micro-batch does not add to.
+    overlooks = optimizer.overlap_comm and not optimizer.partition_gradients
+    return not is_zenflow(optimizer) and (overlooks or replicas_of(optimizer) > 1)
+
+
+PATCH = Patch(
+    id="zero-bucket-order",
+    fault="ZeRO-1/2 ranks that use different parameters, or another order, sum unrelated gradients or hang",
+    affected="",
+    silent=True,
+    changes_numbers="ZeRO-1/2 ranks that use different parameters, or another order, no longer mix up their gradients",
+    upstream=(
+        "https://github.com/deepspeedai/DeepSpeed/issues/2343",
+        "https://github.com/deepspeedai/DeepSpeed/issues/5397",
+    ),
+    configs=({"zero_stage": (1, 2)},),
+    only_if="the parameters that get a gradient, or their order, depend on the data",
+    protocol=2,
+    probe=_probe,
+    handlers=(
+        Handler(seams.ARRIVAL, _handlers.wait_for_turn, concerns=_needs_an_order),
+        Handler(seams.END_OF_PASS, _handlers.send_the_rest, concerns=_needs_an_order),
+        Handler(seams.STEP, _handlers.compare_after_step, concerns=_needs_an_order),
+    ),
+    shares=(KNOWN_SUMS,),
+)

@@ -1,0 +1,51 @@
+"""Put each gradient in its optimizer's order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .....registry import Field, Original
+from .....views.zero import Zero, is_complete, reduces_now, replicas_of
+from ...engine.lifetime import HANDSHAKE
+from ..gradients import Send
+from ..sums import SUMS
+from . import PATCH
+from .differences import Differences
+from .order import BucketOrder
+
+
+def _start(optimizer: Zero) -> BucketOrder:
+    HANDSHAKE.confirm(optimizer.dp_process_group)
+    order, sums = BucketOrder(optimizer), SUMS.of(optimizer)
+    sums.on_lost_pass.append(order.forget_pass)
+    sums.expect_last = order.move_last
+    return order
+
+
+_ORDER = Field(PATCH.id, _start)
+_DIFFERENCES = Field(PATCH.id, Differences)
+
+
+def wait_for_turn(original: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+    if not reduces_now(optimizer):
+        original(optimizer, param, i)
+    elif is_complete(optimizer, param):
+        _ORDER.of(optimizer).receive(optimizer, optimizer.param_id[id(param)], original)
+
+
+def send_the_rest(original: Original, optimizer: Zero) -> Any:
+    order = _ORDER.of(optimizer)
+    if order.holds_unannounced(optimizer) and (optimizer.cpu_offload or replicas_of(optimizer) > 1):
+        PATCH.changed_results("a gradient that the last micro-batch did not add to was lost", on_every_rank=False)
+    sequence = tuple(order.arrived)
+    order.finish(optimizer)
+    _DIFFERENCES.of(optimizer).note_pass(optimizer, sequence)
+    return original(optimizer)
+
+
+def compare_after_step(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
+    result = original(optimizer, *args, **kwargs)
+    _DIFFERENCES.of(optimizer).compare(optimizer)
+    return result

@@ -1,0 +1,139 @@
+"""One order of gradients for all ranks of a ZeRO-1/2 optimizer.
+
+DeepSpeed's buckets, and so its collectives, follow from the sequence of gradients that it is given. Every rank gives
+it the same sequence: a gradient that comes early waits for its turn, and one that never comes is zeros. The ranks
+learn the sequence in the first pass, a bucket at a time, so that pass needs little more memory than the others.
+A rank talks to its peers only after it has sent all that was agreed, which keeps the collectives paired.
+"""
+
+from __future__ import annotations
+
+from typing import AbstractSet
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from .....views.zero import Zero, at_boundary
+from .._collectives import least_over_ranks
+from ..gradients import Send, give_zero_gradient, open_buckets
+
+_ABSENT = 2**62
+
+
+class BucketOrder:
+    """Parameters go by DeepSpeed's numbers, which are the same on every rank."""
+
+    def __init__(self, optimizer: Zero) -> None:
+        self.params = [(param, group) for group, params in enumerate(optimizer.bit16_groups) for param in params]
+        self.order: dict[int, int] = {}  # by turn
+        self.unplaced = set(range(len(self.params)))  # no rank has yet reported a gradient for these
+        self.learning = True
+        self.forget_pass()
+
+    def forget_pass(self) -> None:
+        self.turn = 0
+        self.arrived: dict[int, None] = {}  # in sequence
+        self.sent = [False] * len(self.params)
+        self.new: dict[int, int] = {}  # the unplaced ones that have arrived, in sequence, with their sizes
+        self.new_elements = 0
+
+    def receive(self, optimizer: Zero, number: int, send: Send) -> None:
+        if self.sent[number]:
+            param, group = self.params[number]
+            # A frozen parameter is sent without waiting, and ZeRO-1 then comes across the zeros that stood in for it.
+            if param.requires_grad:  # a second gradient, which DeepSpeed refuses
+                send(optimizer, param, group)
+            return
+        self.arrived[number] = None
+        if number in self.unplaced:
+            self._note_new(number)
+        self._send_in_turn(optimizer, send, latest=number)
+        if self.learning and self.turn == len(self.order) and self.new_elements > optimizer.reduce_bucket_size:
+            self._extend(optimizer, finished=False)
+            self._send_in_turn(optimizer, send, latest=number)
+
+    def finish(self, optimizer: Zero) -> None:
+        send = type(optimizer).reduce_independent_p_g_buckets_and_remove_grads
+        if not self.arrived:
+            open_buckets(optimizer)
+        for number in sorted(self.unplaced):  # ZeRO-1 can hold gradients from earlier micro-batches
+            if optimizer.get_param_gradient_attribute(self.params[number][0]) is not None:
+                self.arrived[number] = None
+                self._note_new(number)
+        self._send_in_turn(optimizer, send)
+        if self.learning or (self.unplaced and at_boundary(optimizer)):
+            self._agree_on_the_rest(optimizer, send)
+        elif self.unplaced:
+            self._send_unplaced(optimizer, send)
+        self.learning = False
+        self.forget_pass()
+
+    def holds_unannounced(self, optimizer: Zero) -> bool:
+        """Whether a gradient is there for which no hook has run in this pass."""
+        unmet = (number for number, sent in enumerate(self.sent) if not sent and number not in self.arrived)
+        return any(optimizer.get_param_gradient_attribute(self.params[number][0]) is not None for number in unmet)
+
+    def move_last(self, numbers: AbstractSet[int]) -> None:
+        """So that no other gradient waits for these. All ranks must call it alike, between passes."""
+        self.order = dict(enumerate(sorted(self.order.values(), key=numbers.__contains__)))
+
+    def _note_new(self, number: int) -> None:
+        if number not in self.new:
+            self.new[number] = self.params[number][0].numel()
+            self.new_elements += self.new[number]
+
+    def _send_in_turn(self, optimizer: Zero, send: Send, latest: int | None = None) -> None:
+        """In mid-pass `latest` has just arrived, and others may follow. Without it, none is waited for."""
+        while self.turn in self.order:
+            number = self.order[self.turn]
+            param, group = self.params[number]
+            if latest is not None and number not in self.arrived and param.requires_grad:
+                return
+            self.turn += 1
+            if number != latest:
+                self._make_ready(optimizer, param)
+            self.sent[number] = True
+            send(optimizer, param, group)
+
+    def _make_ready(self, optimizer: Zero, param: torch.Tensor) -> None:
+        """The peers will send it, so this rank must too."""
+        if optimizer.get_param_gradient_attribute(param) is None:
+            give_zero_gradient(optimizer, param)
+        if not getattr(param, "ds_grad_is_ready", True):
+            param.ds_grad_is_ready = True
+
+    def _extend(self, optimizer: Zero, finished: bool) -> bool:
+        """Place the new gradients of the first rank that has any, in its sequence. Only those travel.
+
+        Returns whether there is no more to agree on: every rank has finished its pass, and none has a new gradient.
+        """
+        group, span = optimizer.dp_process_group, len(self.params) + 1
+        rank = dist.get_rank(group)
+        bid, all_finished = least_over_ranks([rank * span + len(self.new) if self.new else _ABSENT, finished], group)
+        if bid == _ABSENT:
+            return bool(all_finished)
+        first, count = divmod(bid, span)
+        placed = least_over_ranks(list(self.new) if rank == first else [_ABSENT] * count, group)
+        self.order.update(enumerate(placed, len(self.order)))
+        self.unplaced.difference_update(placed)
+        self.new_elements -= sum(self.new.pop(number, 0) for number in placed)
+        return False
+
+    def _agree_on_the_rest(self, optimizer: Zero, send: Send) -> None:
+        while not self._extend(optimizer, finished=True):
+            self._send_in_turn(optimizer, send)
+        if self.learning:
+            used = [number in self.arrived for number in range(len(self.params))]
+            everywhere = least_over_ranks(used, optimizer.dp_process_group)
+            self.move_last({number for number, regular in enumerate(everywhere) if not regular})
+
+    def _send_unplaced(self, optimizer: Zero, send: Send) -> None:
+        """Asking whether any rank has used them would make the host wait for the device in every micro-batch."""
+        optimizer.reduce_ipg_grads()  # the last bucket keeps its size, which on three or more ranks sets the rounding
+        if optimizer.overlap_comm and not get_accelerator().resolves_data_dependency():
+            get_accelerator().synchronize()  # the same buffer is filled next
+        for number in sorted(self.unplaced):
+            param, group = self.params[number]
+            self._make_ready(optimizer, param)
+            send(optimizer, param, group)

@@ -1,0 +1,119 @@
+"""Between a backward pass and its `step`, watch for a script that clears the gradients, and clear the sums too.
+
+The sums go when the next pass starts, because on stock a `step` straight after `zero_grad` still updates.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .....log import say
+from .....registry import Field, Original
+from .....views.engine import Engine
+from ...engine._clear_watch import ClearWatch
+from .._discard import discard, holds_sums, keeps_known_sums, parameters_of
+from ..names import names_in
+from ..sums import FOLLOWS_EVERY_CLEAR, SUMS, Sums
+from . import PATCH
+
+_WATCHED = Field(PATCH.id, SUMS.of, close=Sums.stop_watching)  # so that the watch ends with this patch
+_HAS_WARNED = Field(PATCH.id, lambda optimizer: False)
+
+
+def _settle(engine: Engine) -> None:
+    optimizer = engine.optimizer
+    sums = _WATCHED.of(optimizer)
+    watch, sums.watch = sums.watch, None
+    if watch is None:
+        return
+    cleared, possibly = watch.clears_among(parameters_of(optimizer))
+    if possibly:
+        dropped = sums.stock_drops_them(optimizer)
+        cleared |= possibly if dropped else set()
+        if not _HAS_WARNED.get(optimizer):
+            _HAS_WARNED.set(optimizer, True)
+            say(
+                f"the script read .grad of {names_in(engine.module, possibly)} between two backward passes, but ZeRO "
+                f"had moved those gradients. The first pass is {'dropped' if dropped else 'kept'}, as without "
+                "ds_gradfix. To drop a pass, call engine.zero_grad(); to keep it, read gradients with "
+                "deepspeed.utils.safe_get_full_grad."
+            )
+    if cleared:
+        _report(engine, "a backward pass that the script had cleared was still applied")
+        discard(optimizer, cleared)
+
+
+def _report(engine: Engine, effect: str) -> None:
+    optimizer = engine.optimizer
+    stock_loses_them = _follows_every_clear(engine) or _WATCHED.of(optimizer).stock_drops_them(optimizer)
+    if not stock_loses_them and holds_sums(optimizer):
+        PATCH.changed_results(effect, on_every_rank=False)
+
+
+def _stop_watching(engine: Engine) -> None:
+    _WATCHED.of(engine.optimizer).stop_watching()
+
+
+def _watch(engine: Engine) -> None:
+    sums = _WATCHED.of(engine.optimizer)
+    sums.stop_watching()
+    sums.watch, sums.awaits_step = ClearWatch(engine.optimizer.optimizer), True
+
+
+def _is_between_micro_batches(engine: Engine) -> bool:
+    """Whether no `step` call will mark this micro-batch's end. Scripts rely on `zero_grad` doing nothing there."""
+    by_hand = engine._is_gradient_accumulation_boundary
+    return not (getattr(engine, "managed_gradient_accumulation", lambda: True)() if by_hand is None else by_hand)
+
+
+def _follows_every_clear(engine: Engine) -> bool:
+    return getattr(engine.optimizer, FOLLOWS_EVERY_CLEAR, False)
+
+
+def _watch_if_a_clear_counts(engine: Engine) -> None:
+    if _follows_every_clear(engine) or not _is_between_micro_batches(engine):
+        _watch(engine)
+
+
+def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if keeps_known_sums(engine):
+        _settle(engine)
+    return original(engine, *args, **kwargs)
+
+
+def after_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if not keeps_known_sums(engine):
+        return original(engine, *args, **kwargs)
+    _stop_watching(engine)
+    result = original(engine, *args, **kwargs)
+    _watch_if_a_clear_counts(engine)
+    return result
+
+
+def after_unreduced_pass(original: Original, engine: Engine) -> Any:
+    """ZeRO-1 moves gradients into its fp32 sums even in a pass that it does not reduce."""
+    result = original(engine)
+    is_in_sums = getattr(engine.optimizer, "use_grad_accum_attribute", False)
+    if is_in_sums and not engine.enable_backward_allreduce and keeps_known_sums(engine):
+        _watch_if_a_clear_counts(engine)
+    return result
+
+
+def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if not keeps_known_sums(engine):
+        return original(engine, *args, **kwargs)
+    goes_on = _follows_every_clear(engine) and not engine.is_gradient_accumulation_boundary()
+    (_settle if _follows_every_clear(engine) else _stop_watching)(engine)
+    result = original(engine, *args, **kwargs)
+    (_watch if goes_on else _stop_watching)(engine)
+    return result
+
+
+def after_load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    """A pass that waits for its step belongs to the weights that a checkpoint replaces."""
+    path, client_state = original(engine, *args, **kwargs)
+    if path is not None and keeps_known_sums(engine) and _WATCHED.of(engine.optimizer).awaits_step:
+        _stop_watching(engine)
+        _report(engine, "a backward pass from before load_checkpoint was applied to the loaded weights")
+        discard(engine.optimizer, set(parameters_of(engine.optimizer)))
+    return path, client_state

@@ -1,0 +1,162 @@
+"""Wind up a backward pass that its engine never finished, before the next one meets its gradients in ZeRO's buckets.
+
+Such a pass has raised, or came through the model from another engine. Winding up waits until the script goes on, when
+it is known whether the script has cleared the gradients.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from .....errors import GradfixError
+from .....registry import Field, Original
+from .....views.engine import Engine
+from .....views.stage3 import Stage3
+from .....views.zero import Zero, buckets_of, reduces_now
+from ...engine._clear_watch import ClearWatch
+from .._discard import covers_all, discard, keeps_known_sums, parameters_of
+from ..names import names_in
+from ..sums import SUMS
+from . import PATCH
+
+
+class _Passes:
+    """Those of one optimizer. Any backward pass of the process may reach it."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
+        self.unfinished: ClearWatch | None = None  # since a pass that the engine did not finish
+        self.in_own_pass = self.own_pass_failed = False
+        _followed[:] = [*(passes for passes in _followed if passes.optimizer() is not None), self]
+
+    def forget_unfinished(self) -> None:
+        if self.unfinished is not None:
+            self.unfinished.close()
+        self.unfinished = None
+
+    def close(self) -> None:
+        self.forget_unfinished()
+        self.optimizer = lambda: None
+
+    def note_end(self, failed: bool) -> None:
+        in_own_pass, self.in_own_pass = self.in_own_pass, False
+        optimizer = self.optimizer()
+        if optimizer is None or self.unfinished is not None:
+            return
+        if (failed or not in_own_pass) and _is_halfway(optimizer, in_own_pass):
+            self.unfinished, self.own_pass_failed = ClearWatch(optimizer.optimizer), in_own_pass
+        elif failed and (sums := SUMS.of(optimizer)).awaits_step:  # a clear can still drop the pass before this one
+            sums.watch = sums.watch or ClearWatch(optimizer.optimizer)
+
+
+_followed: list[_Passes] = []
+_PASSES = Field(PATCH.id, _Passes, close=_Passes.close)
+
+
+def _is_halfway(optimizer: Any, in_own_pass: bool) -> bool:
+    """Whether the pass has left more behind than plain gradients in `.grad`."""
+    if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
+        return any([bucket.params for bucket in buckets_of(optimizer)] or [optimizer.params_in_ipg_bucket])
+    if not isinstance(optimizer, DeepSpeedZeroOptimizer):
+        return False
+    in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
+    # ZeRO-1's fp32 sums are there between micro-batches too, so they say nothing about somebody else's pass.
+    in_sums = in_own_pass and optimizer.use_grad_accum_attribute
+    held = map(optimizer.get_param_gradient_attribute, parameters_of(optimizer))
+    return (in_hooks or in_sums) and any(gradient is not None for gradient in held)
+
+
+def _empty_stage3_buckets(optimizer: Stage3) -> None:
+    for bucket in buckets_of(optimizer):
+        bucket.params.clear()
+        bucket.elements = 0
+    vars(optimizer).get("params_in_ipg_bucket", []).clear()
+
+
+def _empty_stage_1_and_2_buckets(optimizer: Zero) -> None:
+    for bucket in buckets_of(optimizer):
+        bucket.clear()
+    if buckets_of(optimizer):
+        optimizer.extra_large_param_to_reduce.clear()
+    else:  # before 0.17.2 there is one bucket, in attributes of the optimizer
+        optimizer.params_in_ipg_bucket, optimizer.grads_in_ipg_bucket, optimizer.elements_in_ipg_bucket = [], [], 0
+        optimizer.extra_large_param_to_reduce, optimizer.ipg_bucket_has_moe_params = None, False
+    optimizer.params_already_reduced[:] = [False] * len(optimizer.params_already_reduced)
+    optimizer._clear_previous_reduced_grads()
+    optimizer._release_ipg_buffers()
+
+
+def _wind_up(engine: Engine) -> None:
+    optimizer = engine.optimizer
+    passes, is_stage3 = _PASSES.of(optimizer), isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)
+    watch, passes.unfinished = passes.unfinished, None
+    if watch is None:
+        return
+    certain, possible = watch.clears_among(parameters_of(optimizer))
+    if not certain:
+        # ZeRO-1/2 simply carries on with the same pass. Somebody else's has been neither divided nor scaled.
+        if is_stage3 and passes.own_pass_failed:
+            PATCH.acted()
+            optimizer.independent_gradient_partition_epilogue()
+        return
+    PATCH.acted()
+    cleared = certain | possible
+    if not covers_all(optimizer, cleared):
+        names = names_in(engine.module, set(parameters_of(optimizer)) - cleared)
+        raise GradfixError(
+            f"a backward pass was left unfinished, and the script cleared some gradients but not those of {names}. "
+            "ZeRO cannot keep a part of such a pass: call engine.zero_grad() before you go on."
+        )
+    get_accelerator().synchronize()  # reductions of the failed pass may be running
+    (_empty_stage3_buckets if is_stage3 else _empty_stage_1_and_2_buckets)(optimizer)
+    for forget_pass in SUMS.of(optimizer).on_lost_pass:
+        forget_pass()
+    for param in cleared:
+        param.grad = None  # one that was zeroed in place is still a view of the bucket
+    discard(optimizer, cleared)
+
+
+def note_engine(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
+    original(engine, *args, **kwargs)
+    if keeps_known_sums(engine):
+        _PASSES.of(engine.optimizer)
+
+
+def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if keeps_known_sums(engine):
+        _wind_up(engine)
+        _PASSES.of(engine.optimizer).in_own_pass = True
+    return original(engine, *args, **kwargs)
+
+
+def before_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if keeps_known_sums(engine):
+        _wind_up(engine)
+    return original(engine, *args, **kwargs)
+
+
+def finish_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    """Some scripts run the pass themselves, and then call `allreduce_gradients`."""
+    if passes := _PASSES.get(engine.optimizer):
+        passes.forget_unfinished()
+    return original(engine, *args, **kwargs)
+
+
+def around_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """In place of `torch.autograd.backward`, which every kind of pass goes through."""
+    if not _followed or torch._C._current_graph_task_id() != -1:  # as in a reentrant checkpoint
+        return original(*args, **kwargs)
+    failed = True
+    try:
+        result = original(*args, **kwargs)
+        failed = False
+        return result
+    finally:
+        for passes in _followed:
+            passes.note_end(failed)

@@ -1,0 +1,54 @@
+"""Keep the result when ZeRO-1 averages gradients that it summed in another dtype."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.zero import Zero, replicas_of
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _probe() -> None:
+    import torch
+
+    param = SimpleNamespace(grad_accum=torch.zeros(1, dtype=torch.float32, device="cpu"))
+    if seams.GRADIENT_TO_REDUCE.try_on(use_grad_accum_attribute=True, dtype=torch.float16)(param) is param.grad_accum:
+        raise NotNeeded("the sums themselves are reduced in this build")
+
+
+def _averages_a_copy(optimizer: Zero) -> bool:
+    """A single rank has nothing to average, and keeps its unrounded sums."""
+    return optimizer.use_grad_accum_attribute and replicas_of(optimizer) > 1
+
+
+def _keep_the_copy(original: Original, optimizer: Zero, param: torch.Tensor) -> torch.Tensor | None:
+    if param.grad is not None:  # before 0.16.5, overlap_comm gets here with the last micro-batch not yet added
+        param.grad_accum = param.grad if param.grad_accum is None else param.grad_accum + param.grad
+        param.grad = None
+    copy = original(optimizer, param)
+    if copy is not param.grad_accum:
+        PATCH.changed_results("each weight learned from one rank's data alone")
+        param.grad_accum = copy
+    return copy
+
+
+PATCH = Patch(
+    id="zero-fp32-sums-average",
+    fault="ZeRO-1 with half precision and fp32 gradient sums discards the average over the ranks",
+    affected="<0.19.8",
+    fixed_in="0.19.8",
+    silent=True,
+    changes_numbers="with ZeRO-1, half precision and fp32 sums, each weight now learns from every rank's data",
+    configs=(
+        {"zero_stage": (1,), "precision": ("fp16",), "fp32_sums": (True,)},
+        {"zero_stage": (1,), "precision": ("bf16",), "fp32_sums": (True,), "offload": (True,)},
+    ),
+    only_if="the job has several data-parallel ranks",
+    probe=_probe,
+    handlers=(Handler(seams.GRADIENT_TO_REDUCE, _keep_the_copy, concerns=_averages_a_copy),),
+)

@@ -1,0 +1,34 @@
+"""Let a ZeRO-1/2 parameter get several gradients in one backward pass, as it does under reentrant checkpoints."""
+
+from __future__ import annotations
+
+from .....registry import Handler, Patch, Target, lazy_module
+from .....views.zero import Zero, is_zenflow
+from ...stage3 import seams as stage3_seams
+from .. import seams
+from ..sums import KNOWN_SUMS
+
+_handlers = lazy_module(f"{__name__}.handlers")
+
+
+def _reduces_in_mid_pass(optimizer: Zero) -> bool:
+    return (optimizer.partition_gradients or optimizer.overlap_comm) and not is_zenflow(optimizer)
+
+
+PATCH = Patch(
+    id="zero-gradient-twice",
+    fault='ZeRO-2 raises "Gradient computed twice" for a parameter that two reentrant checkpoints use',
+    affected="",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/988",),
+    requires=("zero-bucket-order", "zero-many-backwards", "zero-failed-backward"),
+    configs=({"zero_stage": (2,)},),
+    only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",
+    protocol=1,
+    probe=lambda: Target(f"{seams.OPTIMIZER}.reduce_ipg_grads").expect(uses=["params_already_reduced"]),
+    handlers=(
+        Handler(seams.ARRIVAL, _handlers.pass_on_once, concerns=_reduces_in_mid_pass),
+        Handler(seams.END_OF_PASS, _handlers.send_repeated, concerns=_reduces_in_mid_pass),
+        Handler(stage3_seams.REDUCE, _handlers.name_repeated),
+    ),
+    shares=(KNOWN_SUMS,),
+)

@@ -1,0 +1,158 @@
+"""Reduce a parameter's gradient once a pass, however many times autograd adds to it.
+
+Nothing tells a hook that its parameter will get another gradient. The first pass therefore sets late gradients aside
+and reduces them afterwards, like one more micro-batch. From then on those parameters wait for the end of each pass.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from typing import Any, Callable
+
+import torch
+
+from .....errors import GradfixError
+from .....registry import Field, Original
+from .....views.stage3 import Stage3, bucket_to_reduce
+from .....views.zero import Zero, is_complete, reduces_now, uses_muon
+from ...engine.lifetime import HANDSHAKE
+from .._collectives import least_over_ranks
+from ..gradients import Send, open_buckets
+from ..names import listed, names_in
+from ..sums import SUMS
+from . import PATCH
+
+_WAY_OUT = "Checkpoint with use_reentrant=False, or use ZeRO stage 1 without overlap_comm."
+
+
+class _Repeats:
+    def __init__(self, optimizer: Zero) -> None:
+        HANDSHAKE.confirm(optimizer.dp_process_group)
+        SUMS.of(optimizer).on_lost_pass.append(self.forget_pass)
+        self.learning = True
+        self.repeated: set[int] = set()  # on any rank
+        self.sending = False
+        self.hooks: list[Any] = []
+        self.forget_pass()
+
+    def forget_pass(self) -> None:
+        self._remove_hooks()
+        self.seen: dict[int, None] = {}  # in this pass, in sequence
+        self.waiting: dict[int, int] = {}  # for the end of the pass, each with its group
+        self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
+        self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
+
+    def receive(self, optimizer: Zero, number: int, param: torch.Tensor, group: int, send: Send) -> None:
+        if number in self.set_aside:
+            self._take_late(number, param, group)
+        elif not is_complete(optimizer, param):
+            send(optimizer, param, group)
+        # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
+        elif number in self.repeated or (self.learning and not optimizer.partition_gradients):
+            if number in self.waiting:
+                PATCH.acted()
+                self.repeated.add(number)
+            self.waiting[number] = group
+        elif number in self.seen:
+            PATCH.acted()
+            raise GradfixError(
+                f"{_names(optimizer, [number])} got a second gradient in one backward pass, after ZeRO had taken the "
+                f"first. That is supported only if it also happens in the job's first backward pass. {_WAY_OUT} "
+                "If the pass before this one raised an error, call engine.zero_grad() before you go on."
+            )
+        else:
+            self.seen[number] = None
+            if self.learning:
+                self.hooks.append(param.register_hook(functools.partial(self._protect, number, param)))
+            send(optimizer, param, group)
+
+    def _protect(self, number: int, param: torch.Tensor, incoming: Any) -> None:
+        """Runs before autograd adds to `param.grad`, which by now may be a bucket in flight or a reduced gradient."""
+        self.set_aside.setdefault(number, param.grad)
+        param.grad = None
+
+    def _take_late(self, number: int, param: torch.Tensor, group: int) -> None:
+        late, param.grad = param.grad, self.set_aside.pop(number)
+        if late is not None:
+            PATCH.acted()
+            self.late[number] = (group, self.late[number][1].add_(late) if number in self.late else late)
+
+    def _remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def finish(self, optimizer: Zero, epilogue: Callable[[Zero], Any]) -> None:
+        self._remove_hooks()
+        while self.set_aside:  # `torch.autograd.grad` runs the first hook without the second
+            number, gradient = self.set_aside.popitem()
+            optimizer.param_dict[number].grad = gradient
+        self._send_waiting(optimizer, epilogue)
+        if self.learning:
+            self.learning = False
+            self._agree(optimizer)
+            if self.repeated and optimizer.partition_gradients:
+                self._send_late(optimizer, epilogue)
+
+    def _send_waiting(self, optimizer: Zero, epilogue: Callable[[Zero], Any]) -> None:
+        waiting, self.waiting, self.seen, self.sending = self.waiting, {}, {}, True
+        try:
+            for number, group in waiting.items():
+                optimizer.reduce_ready_partitions_and_remove_grads(optimizer.param_dict[number], group)
+        finally:
+            self.sending = False
+        epilogue(optimizer)
+
+    def _agree(self, optimizer: Zero) -> None:
+        numbers = sorted(optimizer.param_dict)
+        once = [int(number not in self.late and number not in self.repeated) for number in numbers]
+        once = least_over_ranks(once, optimizer.dp_process_group)
+        self.repeated = {number for number, only_once in zip(numbers, once) if not only_once}
+        SUMS.of(optimizer).expect_last(self.repeated)
+
+    def _send_late(self, optimizer: Zero, epilogue: Callable[[Zero], Any]) -> None:
+        if uses_muon(optimizer):
+            raise GradfixError(
+                f"{_names(optimizer, sorted(self.repeated))} got two gradients in one backward pass, which ZeRO-2 "
+                f"cannot add up for the Muon optimizer. {_WAY_OUT}"
+            )
+        open_buckets(optimizer)
+        while self.late:
+            number, (group, gradient) = self.late.popitem()
+            optimizer.param_dict[number].grad, self.waiting[number] = gradient, group
+        self._send_waiting(optimizer, epilogue)
+
+
+def _names(optimizer: Zero, numbers: list[int]) -> str:
+    return listed(
+        [optimizer.param_names.get(optimizer.param_dict[number], f"parameter {number}") for number in numbers]
+    )
+
+
+def pass_on_once(original: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+    repeats, number = _REPEATS.of(optimizer), optimizer.param_id[id(param)]
+    if repeats.sending or not reduces_now(optimizer):
+        original(optimizer, param, i)
+    else:
+        repeats.receive(optimizer, number, param, i, original)
+
+
+def send_repeated(original: Callable[[Zero], Any], optimizer: Zero) -> None:
+    _REPEATS.of(optimizer).finish(optimizer, original)
+
+
+def name_repeated(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO-3 fails a bare assertion here. Merging the entries is unsafe, because another stream fills the bucket."""
+    bucket = bucket_to_reduce(optimizer, args)
+    if len(set(map(id, bucket))) < len(bucket):
+        counts = collections.Counter(map(id, bucket))
+        names = names_in(optimizer.module, (param for param in bucket if counts[id(param)] > 1))
+        PATCH.acted()
+        raise GradfixError(
+            f"{names} got two gradients in one backward pass, which ZeRO-3 cannot reduce in one bucket. "
+            "Checkpoint with use_reentrant=False, or use ZeRO stage 2."
+        )
+    return original(optimizer, *args, **kwargs)
+
+
+_REPEATS = Field(PATCH.id, _Repeats, close=_Repeats.forget_pass)

@@ -1,0 +1,20 @@
+"""Name parameters in a message."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Iterable, Sequence
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_NAMES = 4
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def names_in(module: torch.nn.Module, params: Iterable[torch.Tensor]) -> str:
+    chosen = set(map(id, params))
+    return listed([name for name, param in module.named_parameters() if id(param) in chosen])

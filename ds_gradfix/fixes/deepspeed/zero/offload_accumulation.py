@@ -1,0 +1,61 @@
+"""Make ZeRO-2 with optimizer offload store the running sum on the host after every micro-batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.zero import Zero, as_micro_batch, at_boundary, offloads
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _stores_later_sums() -> bool:
+    """Try it on one number: the fix only removes an `else`, which leaves no trace in the names that the code uses."""
+    import torch
+
+    host_sum, gradient, scratch = torch.ones(3, 1, device="cpu")
+    in_second_micro_batch = seams.ADD_ON_HOST.try_on(
+        micro_step_id=1,
+        is_gradient_accumulation_boundary=False,
+        fp16_master_weights_and_gradients=False,
+        low_precision_master_weights_and_grads=False,
+        accumulated_grads_in_cpu={0: host_sum},
+        grad_position={0: [0, 0, 0, 1]},
+        temp_grad_buffer_for_gpu_offload=scratch,
+        get_param_id=lambda param: 0,
+        get_param_gradient_attribute=lambda param: gradient,
+    )
+    in_second_micro_batch(gradient)
+    return float(host_sum) == 2
+
+
+def _probe() -> None:
+    seams.ADD_ON_HOST.expect(takes=["param"], uses=["grad_position"])
+    if "_record_offload_copy" in seams.ADD_ON_HOST.words() or _stores_later_sums():
+        raise NotNeeded("the host sum is already stored after every micro-batch")
+
+
+def _add_then_store(original: Original, optimizer: Zero, param: torch.Tensor) -> None:
+    original(optimizer, param)
+    if optimizer.micro_step_id > 0 and not at_boundary(optimizer):
+        PATCH.changed_results("each step used only its first and last micro-batch", on_every_rank=False)
+        with as_micro_batch(optimizer, 0):
+            original(optimizer, param)
+
+
+PATCH = Patch(
+    id="zero-offload-accumulation",
+    fault="ZeRO-2 with optimizer offload keeps only the first and last micro-batch of each step",
+    affected=">=0.15.2,<0.19.0",
+    fixed_in="0.19.0",
+    silent=True,
+    changes_numbers="with ZeRO-2, offload and three or more accumulation steps, every micro-batch now counts",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7967",),
+    configs=({"zero_stage": (2,), "offload": (True,), "accumulation": (True,)},),
+    only_if="gradient_accumulation_steps is 3 or more",
+    probe=_probe,
+    handlers=(Handler(seams.ADD_ON_HOST, _add_then_store, concerns=offloads),),
+)

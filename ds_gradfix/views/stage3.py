@@ -1,0 +1,54 @@
+"""The parts of ZeRO stage 3 that the patches use, in one form for every release."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence
+
+from .zero import AnyZero
+
+if TYPE_CHECKING:
+    import torch
+
+PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
+
+
+class Coordinator(Protocol):
+    """`PartitionedParameterCoordinator`, which records the order of modules and prefetches by it."""
+
+    _PartitionedParameterCoordinator__step_id: int
+    _PartitionedParameterCoordinator__submodule_order: Sequence[torch.nn.Module]
+
+    def is_complete_trace(self) -> bool: ...
+
+
+class Stage3(AnyZero, Protocol):
+    """`DeepSpeedZeroOptimizer_Stage3`. Its parameters go by `ds_id`."""
+
+    module: torch.nn.Module
+    fp16_groups: list[list[torch.Tensor]]
+    leaf_parameters: dict[torch.nn.Module, list[torch.Tensor]]
+    offload_optimizer: bool
+    parameter_offload: Any
+    reduce_and_partition_stream: Any
+    params_in_ipg_bucket: list[torch.Tensor]  # before 0.17.2
+    _grad_acc_hooks: list[Any]
+    _leaf_module_hooks: list[Any]
+
+    def partition_grads(self, params: list[torch.Tensor], partitions: list[torch.Tensor]) -> Any: ...
+    def independent_gradient_partition_epilogue(self) -> None: ...
+
+
+def partitions_of(optimizer: Stage3) -> Mapping[int, torch.Tensor]:
+    """This rank's part of each parameter's sum."""
+    return getattr(optimizer, PARTITIONS)
+
+
+def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """The parameters that `__reduce_and_partition_ipg_grads` reduces when it is called with these arguments."""
+    by_dtype = getattr(optimizer, "ipg_buckets", None)
+    return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
+
+
+def coordinator_of(optimizer: Stage3) -> Coordinator:
+    offload = optimizer.parameter_offload
+    return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training=True)

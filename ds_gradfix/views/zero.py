@@ -1,0 +1,139 @@
+"""The parts of ZeRO's optimizer for stages 1 and 2 that the patches use, in one form for every release."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+
+class AnyZero(Protocol):
+    """What all three stages have."""
+
+    optimizer: torch.optim.Optimizer
+    dp_process_group: torch.distributed.ProcessGroup | None
+    contiguous_gradients: bool
+    reduce_scatter: bool
+    micro_step_id: int
+    is_gradient_accumulation_boundary: bool | Callable[[], bool]  # read it with `at_boundary`
+
+
+class Zero(AnyZero, Protocol):
+    """`DeepSpeedZeroOptimizer`. It numbers the parameters alike on every rank."""
+
+    bit16_groups: list[list[torch.Tensor]]
+    params_in_partition: list[list[torch.Tensor]]
+    param_dict: dict[int, torch.Tensor]
+    param_id: dict[int, int]  # the number for each `id`
+    param_names: dict[torch.Tensor, str]
+    grad_position: dict[int, list[int]]  # the group, the start in the parameter and in the partition, and the length
+    dtype: torch.dtype
+    gradient_accumulation_dtype: torch.dtype
+    gradient_accumulation_steps: int
+    use_grad_accum_attribute: bool  # ZeRO-1 sums in `param.grad_accum` if the two dtypes differ
+    partition_gradients: bool  # true for stage 2
+    overlap_comm: bool
+    reduce_bucket_size: int
+    params_already_reduced: list[bool]
+    averaged_gradients: dict[int, list[torch.Tensor] | None]
+    all_grad_tensors: dict[int, list[torch.Tensor] | None]  # from 0.17.6
+    extra_large_param_to_reduce: Any
+
+    # With offload:
+    cpu_offload: bool
+    single_partition_of_fp32_groups: list[torch.Tensor]
+    accumulated_grads_in_cpu: dict[int, torch.Tensor]  # by parameter; from 0.19.8 possibly by group
+    norm_for_param_grads: dict[int, torch.Tensor]
+
+    # The one bucket of releases before 0.17.2:
+    ipg_buffer: list[torch.Tensor] | None
+    ipg_index: int
+    params_in_ipg_bucket: list[Any]
+    grads_in_ipg_bucket: list[torch.Tensor]
+    elements_in_ipg_bucket: int
+    ipg_bucket_has_moe_params: bool
+
+    def get_param_id(self, param: torch.Tensor) -> int: ...
+    def get_param_gradient_attribute(self, param: torch.Tensor) -> torch.Tensor: ...
+    def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor, i: int) -> None: ...
+    def reduce_independent_p_g_buckets_and_remove_grads(self, param: torch.Tensor, i: int) -> None: ...
+    def reduce_ipg_grads(self) -> None: ...
+    def copy_grads_in_partition(self, param: torch.Tensor) -> None: ...
+    def set_norm_for_param_grad_in_gpu(self, param: torch.Tensor) -> None: ...
+    def update_overflow_tracker_for_param_grad(self, param: torch.Tensor) -> None: ...
+    def async_inplace_copy_grad_to_fp32_buffer_from_gpu(self, param: torch.Tensor) -> None: ...
+    def reset_cpu_buffers(self) -> None: ...
+    def _clear_previous_reduced_grads(self) -> None: ...
+    def _release_ipg_buffers(self) -> None: ...
+
+
+def at_boundary(optimizer: AnyZero) -> bool:
+    flag = optimizer.is_gradient_accumulation_boundary
+    return bool(flag() if callable(flag) else flag)
+
+
+def reduces_now(optimizer: Zero) -> bool:
+    """ZeRO-2 reduces in every backward pass, and ZeRO-1 in the last of a step."""
+    return optimizer.partition_gradients or at_boundary(optimizer)
+
+
+def is_complete(optimizer: Zero, param: torch.Tensor) -> bool:
+    """Tiled layers call the hook for each tile, and mark all but the last as not ready."""
+    return getattr(param, "ds_grad_is_ready", True) and optimizer.get_param_gradient_attribute(param) is not None
+
+
+def replicas_of(optimizer: AnyZero) -> int:
+    import torch.distributed as dist
+
+    return int(dist.get_world_size(optimizer.dp_process_group))
+
+
+def is_zenflow(optimizer: object) -> bool:
+    """ZenFlow has its own schedule of reductions and updates, which the patches leave alone."""
+    return bool(getattr(optimizer, "zenflow", False))
+
+
+def offloads(optimizer: Zero) -> bool:
+    return optimizer.cpu_offload and not is_zenflow(optimizer)
+
+
+def uses_muon(optimizer: AnyZero) -> bool:
+    return "muon" in type(optimizer.optimizer).__name__.lower()
+
+
+def has_compact_sums(optimizer: Zero, param: torch.Tensor) -> bool:
+    """From 0.19.8, fp32 sums of half-precision gradients live in a buffer that lasts the whole step."""
+    test = getattr(optimizer, "_use_compact_grad_partition_buffer", None)
+    return test is not None and test(optimizer.grad_position[optimizer.get_param_id(param)][0])
+
+
+def host_gradient(optimizer: Zero, param: torch.Tensor) -> torch.Tensor:
+    """With offload: this rank's part of the parameter's gradient, where the optimizer will read it."""
+    group, _, start, length = optimizer.grad_position[optimizer.get_param_id(param)]
+    return optimizer.single_partition_of_fp32_groups[group].grad.view(-1).narrow(0, start, length)
+
+
+def host_sum(optimizer: Zero, param: torch.Tensor) -> torch.Tensor | None:
+    """With offload: the parameter's running sum over micro-batches, if DeepSpeed has made one."""
+    number, sums = optimizer.get_param_id(param), optimizer.accumulated_grads_in_cpu
+    slice_for = getattr(optimizer, "_get_cpu_offload_accumulator_slice", None)
+    if slice_for is None:
+        return sums.get(number)
+    return None if sums[optimizer.grad_position[number][0]] is None else slice_for(param)
+
+
+def buckets_of(optimizer: AnyZero) -> list[Any]:
+    """One for each dtype. Empty before 0.17.2."""
+    return list(getattr(optimizer, "ipg_buckets", {}).values())
+
+
+@contextlib.contextmanager
+def as_micro_batch(optimizer: AnyZero, number: int) -> Iterator[None]:
+    """DeepSpeed overwrites a sum in micro-batch 0 and adds to it in any other."""
+    actual, optimizer.micro_step_id = optimizer.micro_step_id, number
+    try:
+        yield
+    finally:
+        optimizer.micro_step_id = actual
