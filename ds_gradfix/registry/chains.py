@@ -28,14 +28,15 @@ def _by_seam(handlers_by_id: Mapping[str, Iterable[Handler]]) -> dict[Seam, list
     return found
 
 
-def _chained(handlers: Sequence[Handler], original: Original) -> Original:
+def _chained(handlers: Sequence[Handler], original: Original, holder: Any = None) -> Original:
     for handler in reversed(handlers):
-        original = functools.partial(handler.function, original)
+        if holder is not None and handler.concerns is not None and not handler.concerns(holder):
+            continue
+        if not handler.per_object:
+            original = functools.partial(handler.function, original)
+        elif holder is not None:
+            original = handler.function(original, holder)
     return original
-
-
-def _for_object(handlers: Sequence[Handler], original: Original, holder: Any) -> Original:
-    return _chained([each for each in handlers if each.concerns is None or each.concerns(holder)], original)
 
 
 class _Chain:
@@ -52,10 +53,10 @@ class _Chain:
             return
         self._handlers = handlers
         drop_fields_of(self._path)
-        is_selective = any(handler.concerns for handler in handlers)
+        is_selective = any(handler.concerns or handler.per_object for handler in handlers)
         for wrapper in self._wrappers:
             wrapper.call = _chained(handlers, wrapper.original)
-            choose = functools.partial(_for_object, handlers, wrapper.original)
+            choose = functools.partial(_chained, handlers, wrapper.original)
             wrapper.call_by_object = Field(self._path, choose) if is_selective else None
 
     def remove(self) -> None:

@@ -27,3 +27,6 @@ class Handler(NamedTuple):
     needed: Callable[[], bool] | None = None
     # For a method. Asked once about each object, whose calls then skip the handler at no cost if the answer is no.
     concerns: Callable[[Any], bool] | None = None
+    # For a method that runs for every parameter. `function(original, holder)` is then called once for each object, and
+    # returns what to call in its place, with the object's state at hand. That must not refer to the object.
+    per_object: bool = False

@@ -62,6 +62,12 @@ class OutputHookManager(Protocol):
     preprocess_per_tensor_fn: Callable[[torch.Tensor], torch.Tensor] | None
 
 
+def is_enabled(engine: Engine, method: str, default: bool) -> bool:
+    """For a setting that only some releases have. Asking the engine itself for a name that it lacks is slow."""
+    ask = getattr(type(engine), method, None)
+    return default if ask is None else bool(ask(engine))
+
+
 def engine_of(manager: OutputHookManager) -> Engine | None:
     """The engine whose outputs this manager hooks, or None if someone else is using the class."""
     owner = getattr(manager.preprocess_per_tensor_fn, "__self__", None)

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol
 if TYPE_CHECKING:
     import torch
 
+# An attribute of a tiled layer's parameters. Their hook runs for each tile, and it is false for all but the last.
+TILED = "ds_grad_is_ready"
+
 
 class AnyZero(Protocol):
     """What all three stages have."""
@@ -80,8 +83,7 @@ def reduces_now(optimizer: Zero) -> bool:
 
 
 def is_complete(optimizer: Zero, param: torch.Tensor) -> bool:
-    """Tiled layers call the hook for each tile, and mark all but the last as not ready."""
-    return getattr(param, "ds_grad_is_ready", True) and optimizer.get_param_gradient_attribute(param) is not None
+    return getattr(param, TILED, True) and optimizer.get_param_gradient_attribute(param) is not None
 
 
 def replicas_of(optimizer: AnyZero) -> int:

@@ -38,4 +38,6 @@ def outcome_of(job, plugin=PATCHED):
         except RanksCrashed as failure:
             return Outcome("error", str(failure), output=failure.output)
     wrong, digests, changes = zip(*results)
-    return Outcome("wrong", wrong[0]) if wrong[0] else Outcome("right", digests=digests, changes=(*sum(changes, []),))
+    if wrong[0]:
+        return Outcome("wrong", wrong[0])
+    return Outcome("right", digests=digests, changes=tuple(line for lines in changes for line in lines))

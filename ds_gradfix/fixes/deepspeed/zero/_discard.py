@@ -10,7 +10,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from ....views.engine import Engine
+from ....views.engine import Engine, is_enabled
 from ....views.stage3 import Stage3, partitions_of
 from ....views.zero import Zero, host_gradient, host_sum, is_zenflow
 from .gradients import add_zeros_to_partitions
@@ -23,7 +23,7 @@ def keeps_known_sums(engine: Engine) -> bool:
     optimizer = engine.optimizer
     if not isinstance(optimizer, _KEEP_SUMS) or engine.pipeline_parallelism or is_zenflow(optimizer):
         return False
-    return "SuperOffload" not in type(optimizer).__name__ and not getattr(engine, "is_deepcompile_enabled", bool)()
+    return "SuperOffload" not in type(optimizer).__name__ and not is_enabled(engine, "is_deepcompile_enabled", False)
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:

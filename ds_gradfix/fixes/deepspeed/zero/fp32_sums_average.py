@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ....registry import Handler, NotNeeded, Original, Patch
+from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.zero import Zero, replicas_of
 from . import seams
 
 if TYPE_CHECKING:
     import torch
 
+_GRADIENT_TO_REDUCE = Target(f"{seams.OPTIMIZER}.get_gradient_for_reduction")
+
 
 def _probe() -> None:
     import torch
 
     param = SimpleNamespace(grad_accum=torch.zeros(1, dtype=torch.float32, device="cpu"))
-    if seams.GRADIENT_TO_REDUCE.try_on(use_grad_accum_attribute=True, dtype=torch.float16)(param) is param.grad_accum:
+    if _GRADIENT_TO_REDUCE.try_on(use_grad_accum_attribute=True, dtype=torch.float16)(param) is param.grad_accum:
         raise NotNeeded("the sums themselves are reduced in this build")
+    seams.FILL_BUCKET.expect(takes=["param", "i"], uses=["get_gradient_for_reduction"])
 
 
 def _averages_a_copy(optimizer: Zero) -> bool:
@@ -26,15 +29,15 @@ def _averages_a_copy(optimizer: Zero) -> bool:
     return optimizer.use_grad_accum_attribute and replicas_of(optimizer) > 1
 
 
-def _keep_the_copy(original: Original, optimizer: Zero, param: torch.Tensor) -> torch.Tensor | None:
+def _convert_first(original: Original, optimizer: Zero, param: torch.Tensor, i: int) -> Any:
+    """Then DeepSpeed finds the sum in the dtype that it wants, and makes no copy."""
     if param.grad is not None:  # before 0.16.5, overlap_comm gets here with the last micro-batch not yet added
         param.grad_accum = param.grad if param.grad_accum is None else param.grad_accum + param.grad
         param.grad = None
-    copy = original(optimizer, param)
-    if copy is not param.grad_accum:
+    if param.grad_accum is not None and param.grad_accum.dtype != optimizer.dtype:
         PATCH.changed_results("each weight learned from one rank's data alone")
-        param.grad_accum = copy
-    return copy
+        param.grad_accum = param.grad_accum.to(optimizer.dtype)
+    return original(optimizer, param, i)
 
 
 PATCH = Patch(
@@ -50,5 +53,5 @@ PATCH = Patch(
     ),
     only_if="the job has several data-parallel ranks",
     probe=_probe,
-    handlers=(Handler(seams.GRADIENT_TO_REDUCE, _keep_the_copy, concerns=_averages_a_copy),),
+    handlers=(Handler(seams.FILL_BUCKET, _convert_first, concerns=_averages_a_copy),),
 )

@@ -14,7 +14,7 @@ ARRIVAL = Seam(
 END_OF_PASS = Seam(
     f"{OPTIMIZER}.overlapping_partition_gradients_reduce_epilogue", order=("zero-gradient-twice", "zero-bucket-order")
 )
-GRADIENT_TO_REDUCE = Seam(f"{OPTIMIZER}.get_gradient_for_reduction")
+FILL_BUCKET = Seam(f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads")
 REDUCE_LOOSE = Seam(f"{OPTIMIZER}.buffered_reduce_fallback")
 SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .....registry import Handler, Patch, Target, lazy_module
+from .....registry import Handler, Patch, lazy_module
 from .....views.zero import Zero, is_zenflow, replicas_of
 from .. import seams
 from ..sums import KNOWN_SUMS
@@ -11,9 +11,8 @@ _handlers = lazy_module(f"{__name__}.handlers")
 
 
 def _probe() -> None:
-    fill = "reduce_independent_p_g_buckets_and_remove_grads"
-    seams.ARRIVAL.expect(takes=["param", "i"], uses=[fill])
-    Target(f"{seams.OPTIMIZER}.{fill}").expect(uses=["reduce_bucket_size", "reduce_ipg_grads"])
+    seams.ARRIVAL.expect(takes=["param", "i"], uses=[seams.FILL_BUCKET.name])
+    seams.FILL_BUCKET.expect(uses=["reduce_bucket_size", "reduce_ipg_grads"])
     seams.END_OF_PASS.expect(uses=["independent_gradient_partition_epilogue"])
 
 
@@ -38,7 +37,7 @@ PATCH = Patch(
     protocol=2,
     probe=_probe,
     handlers=(
-        Handler(seams.ARRIVAL, _handlers.wait_for_turn, concerns=_needs_an_order),
+        Handler(seams.ARRIVAL, _handlers.waiting_for_turn, concerns=_needs_an_order, per_object=True),
         Handler(seams.END_OF_PASS, _handlers.send_the_rest, concerns=_needs_an_order),
         Handler(seams.STEP, _handlers.compare_after_step, concerns=_needs_an_order),
     ),

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-import torch
-
 from .....registry import Field, Original
-from .....views.zero import Zero, is_complete, reduces_now, replicas_of
+from .....views.zero import Zero, replicas_of
 from ...engine.lifetime import HANDSHAKE
 from ..gradients import Send
 from ..sums import SUMS
@@ -28,11 +27,8 @@ _ORDER = Field(PATCH.id, _start)
 _DIFFERENCES = Field(PATCH.id, Differences)
 
 
-def wait_for_turn(original: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
-    if not reduces_now(optimizer):
-        original(optimizer, param, i)
-    elif is_complete(optimizer, param):
-        _ORDER.of(optimizer).receive(optimizer, optimizer.param_id[id(param)], original)
+def waiting_for_turn(original: Send, optimizer: Zero) -> Send:
+    return functools.partial(_ORDER.of(optimizer).receive, original)
 
 
 def send_the_rest(original: Original, optimizer: Zero) -> Any:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from .....views.zero import Zero, at_boundary
+from .....views.zero import TILED, Zero, at_boundary, is_complete
 from .._collectives import least_over_ranks
 from ..gradients import Send, give_zero_gradient, open_buckets
 
@@ -33,12 +33,29 @@ class BucketOrder:
 
     def forget_pass(self) -> None:
         self.turn = 0
+        self.due: torch.Tensor | None = None  # if set, the parameter whose turn it is, yet to arrive in `.grad`
         self.arrived: dict[int, None] = {}  # in sequence
         self.sent = [False] * len(self.params)
         self.new: dict[int, int] = {}  # the unplaced ones that have arrived, in sequence, with their sizes
         self.new_elements = 0
 
-    def receive(self, optimizer: Zero, number: int, send: Send) -> None:
+    def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+        if not (optimizer.partition_gradients or at_boundary(optimizer)):
+            send(optimizer, param, i)
+        elif param is self.due and param.grad is not None and TILED not in param.__dict__:
+            # Nearly every gradient of a job comes this way, and the host may set the pace.
+            number = self.order[self.turn]
+            self.arrived[number], self.sent[number] = None, True
+            self.turn, self.due = self.turn + 1, None
+            send(optimizer, param, i)
+            is_awaited = self.turn in self.order and self.order[self.turn] not in self.arrived
+            self.due = self.params[self.order[self.turn]][0] if is_awaited else None
+            if self.due is None or not self.due.requires_grad:
+                self._go_on(optimizer, send)
+        elif is_complete(optimizer, param):
+            self._receive_any(optimizer, optimizer.get_param_id(param), send)
+
+    def _receive_any(self, optimizer: Zero, number: int, send: Send) -> None:
         if self.sent[number]:
             param, group = self.params[number]
             # A frozen parameter is sent without waiting, and ZeRO-1 then comes across the zeros that stood in for it.
@@ -48,10 +65,13 @@ class BucketOrder:
         self.arrived[number] = None
         if number in self.unplaced:
             self._note_new(number)
-        self._send_in_turn(optimizer, send, latest=number)
+        self._go_on(optimizer, send)
+
+    def _go_on(self, optimizer: Zero, send: Send) -> None:
+        self._send_in_turn(optimizer, send, wait=True)
         if self.learning and self.turn == len(self.order) and self.new_elements > optimizer.reduce_bucket_size:
             self._extend(optimizer, finished=False)
-            self._send_in_turn(optimizer, send, latest=number)
+            self._send_in_turn(optimizer, send, wait=True)
 
     def finish(self, optimizer: Zero) -> None:
         send = type(optimizer).reduce_independent_p_g_buckets_and_remove_grads
@@ -61,7 +81,7 @@ class BucketOrder:
             if optimizer.get_param_gradient_attribute(self.params[number][0]) is not None:
                 self.arrived[number] = None
                 self._note_new(number)
-        self._send_in_turn(optimizer, send)
+        self._send_in_turn(optimizer, send, wait=False)
         if self.learning or (self.unplaced and at_boundary(optimizer)):
             self._agree_on_the_rest(optimizer, send)
         elif self.unplaced:
@@ -83,25 +103,25 @@ class BucketOrder:
             self.new[number] = self.params[number][0].numel()
             self.new_elements += self.new[number]
 
-    def _send_in_turn(self, optimizer: Zero, send: Send, latest: int | None = None) -> None:
-        """In mid-pass `latest` has just arrived, and others may follow. Without it, none is waited for."""
+    def _send_in_turn(self, optimizer: Zero, send: Send, wait: bool) -> None:
+        self.due = None
         while self.turn in self.order:
             number = self.order[self.turn]
-            param, group = self.params[number]
-            if latest is not None and number not in self.arrived and param.requires_grad:
+            param = self.params[number][0]
+            if wait and number not in self.arrived and param.requires_grad:
+                self.due = None if optimizer.use_grad_accum_attribute else param
                 return
             self.turn += 1
-            if number != latest:
-                self._make_ready(optimizer, param)
-            self.sent[number] = True
-            send(optimizer, param, group)
+            self._send(optimizer, number, send)
 
-    def _make_ready(self, optimizer: Zero, param: torch.Tensor) -> None:
-        """The peers will send it, so this rank must too."""
+    def _send(self, optimizer: Zero, number: int, send: Send) -> None:
+        param, group = self.params[number]
         if optimizer.get_param_gradient_attribute(param) is None:
             give_zero_gradient(optimizer, param)
-        if not getattr(param, "ds_grad_is_ready", True):
+        if not getattr(param, TILED, True):  # the peers will send it, so this rank must too
             param.ds_grad_is_ready = True
+        self.sent[number] = True
+        send(optimizer, param, group)
 
     def _extend(self, optimizer: Zero, finished: bool) -> bool:
         """Place the new gradients of the first rank that has any, in its sequence. Only those travel.
@@ -122,7 +142,7 @@ class BucketOrder:
 
     def _agree_on_the_rest(self, optimizer: Zero, send: Send) -> None:
         while not self._extend(optimizer, finished=True):
-            self._send_in_turn(optimizer, send)
+            self._send_in_turn(optimizer, send, wait=False)
         if self.learning:
             used = [number in self.arrived for number in range(len(self.params))]
             everywhere = least_over_ranks(used, optimizer.dp_process_group)
@@ -134,6 +154,4 @@ class BucketOrder:
         if optimizer.overlap_comm and not get_accelerator().resolves_data_dependency():
             get_accelerator().synchronize()  # the same buffer is filled next
         for number in sorted(self.unplaced):
-            param, group = self.params[number]
-            self._make_ready(optimizer, param)
-            send(optimizer, param, group)
+            self._send(optimizer, number, send)

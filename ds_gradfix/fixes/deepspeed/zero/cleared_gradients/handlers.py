@@ -9,7 +9,7 @@ from typing import Any
 
 from .....log import say
 from .....registry import Field, Original
-from .....views.engine import Engine
+from .....views.engine import Engine, is_enabled
 from ...engine._clear_watch import ClearWatch
 from .._discard import discard, holds_sums, keeps_known_sums, parameters_of
 from ..names import names_in
@@ -63,7 +63,7 @@ def _watch(engine: Engine) -> None:
 def _is_between_micro_batches(engine: Engine) -> bool:
     """Whether no `step` call will mark this micro-batch's end. Scripts rely on `zero_grad` doing nothing there."""
     by_hand = engine._is_gradient_accumulation_boundary
-    return not (getattr(engine, "managed_gradient_accumulation", lambda: True)() if by_hand is None else by_hand)
+    return not (is_enabled(engine, "managed_gradient_accumulation", True) if by_hand is None else by_hand)
 
 
 def _follows_every_clear(engine: Engine) -> bool:

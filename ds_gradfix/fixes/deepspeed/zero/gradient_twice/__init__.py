@@ -26,7 +26,7 @@ PATCH = Patch(
     protocol=1,
     probe=lambda: Target(f"{seams.OPTIMIZER}.reduce_ipg_grads").expect(uses=["params_already_reduced"]),
     handlers=(
-        Handler(seams.ARRIVAL, _handlers.pass_on_once, concerns=_reduces_in_mid_pass),
+        Handler(seams.ARRIVAL, _handlers.passing_on_once, concerns=_reduces_in_mid_pass, per_object=True),
         Handler(seams.END_OF_PASS, _handlers.send_repeated, concerns=_reduces_in_mid_pass),
         Handler(stage3_seams.REDUCE, _handlers.name_repeated),
     ),

@@ -15,7 +15,7 @@ import torch
 from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.stage3 import Stage3, bucket_to_reduce
-from .....views.zero import Zero, is_complete, reduces_now, uses_muon
+from .....views.zero import TILED, Zero, at_boundary, is_complete, uses_muon
 from ...engine.lifetime import HANDSHAKE
 from .._collectives import least_over_ranks
 from ..gradients import Send, open_buckets
@@ -43,10 +43,14 @@ class _Repeats:
         self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
 
-    def receive(self, optimizer: Zero, number: int, param: torch.Tensor, group: int, send: Send) -> None:
-        if number in self.set_aside:
+    def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+        number, group = optimizer.param_id[id(param)], i
+        is_plain = not (optimizer.use_grad_accum_attribute or param.grad is None or TILED in param.__dict__)
+        if self.sending or not (optimizer.partition_gradients or at_boundary(optimizer)):
+            send(optimizer, param, group)
+        elif number in self.set_aside:
             self._take_late(number, param, group)
-        elif not is_complete(optimizer, param):
+        elif not is_plain and not is_complete(optimizer, param):
             send(optimizer, param, group)
         # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
         elif number in self.repeated or (self.learning and not optimizer.partition_gradients):
@@ -129,12 +133,8 @@ def _names(optimizer: Zero, numbers: list[int]) -> str:
     )
 
 
-def pass_on_once(original: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
-    repeats, number = _REPEATS.of(optimizer), optimizer.param_id[id(param)]
-    if repeats.sending or not reduces_now(optimizer):
-        original(optimizer, param, i)
-    else:
-        repeats.receive(optimizer, number, param, i, original)
+def passing_on_once(original: Send, optimizer: Zero) -> Send:
+    return functools.partial(_REPEATS.of(optimizer).receive, original)
 
 
 def send_repeated(original: Callable[[Zero], Any], optimizer: Zero) -> None:
