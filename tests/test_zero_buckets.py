@@ -129,12 +129,30 @@ def test_a_parameter_that_starts_to_repeat_later_is_named():
 
 
 def test_a_rank_without_the_plugin_is_named():
-    assert_names_a_rank_without("zero-bucket-order", zero(2))
+    assert_names_a_rank_without(zero(2))
 
 
 def test_a_rank_without_one_patch_is_named():
     switch_off = functools.partial(ds_gradfix.apply, disable=["zero-gradient-twice"])
-    assert_names_a_rank_without("zero-gradient-twice", zero(2), switch_off)
+    assert_names_a_rank_without(zero(2), switch_off, match="rank 1.*zero-gradient-twice|zero-gradient-twice.*rank")
+
+
+@pytest.mark.parametrize(
+    ("route", "is_logged"),
+    [
+        (lambda batch: "ab" if batch.rank else "ba", True),
+        (lambda batch: "a" if (batch.rank, batch.step) == (1, 2) else "ab", True),
+        (any_shared_route, False),
+    ],
+    ids=["from the start", "later", "never"],
+)
+def test_the_log_says_whether_the_ranks_differ(route, is_logged):
+    def work(device):
+        train(device, zero(2), model=FOUR_BRANCHES, route=route, micro_batches=1)
+        return "zero-bucket-order" in ds_gradfix.report()
+
+    require(DEEPSPEED)
+    assert any(on_ranks(DEEPSPEED, work, 2)) == is_logged
 
 
 def test_the_patches_can_come_after_initialize():

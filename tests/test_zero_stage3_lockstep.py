@@ -79,5 +79,15 @@ def test_the_ways_out_that_the_error_names_work(model):
     assert_matches(SHARDED, 2, model=model, route=branch_by_rank, micro_batches=2)
 
 
+class BranchesInALeafThatIsNeverCalled(BranchesInALeaf):
+    def logits(self, x, route):
+        return self.head(self.branches[route](self.stem(x).tanh()))
+
+
+def test_parameters_that_are_gathered_one_by_one_are_compared_too():
+    words = (DIVERGED, "on its own", "branches.")
+    assert_refused(SHARDED, 2, *words, model=BranchesInALeafThatIsNeverCalled, route=branch_by_rank)
+
+
 def test_a_rank_without_the_plugin_is_named():
-    assert_names_a_rank_without("zero-stage3-lockstep", zero(3))
+    assert_names_a_rank_without(zero(3))

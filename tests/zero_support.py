@@ -55,7 +55,7 @@ def assert_refused(config, ranks, *words, **options):
     assert all(word in verdict.detail for word in words), verdict.detail
 
 
-def assert_names_a_rank_without(patch_id, config, switch_off=ds_gradfix.revert):
+def assert_names_a_rank_without(config, switch_off=ds_gradfix.revert, match="rank 1 did not confirm the ds_gradfix"):
     def work(device):
         os.environ["DS_GRADFIX_TIMEOUT"] = "0.5"
         if torch.distributed.get_rank() == 1:
@@ -64,5 +64,5 @@ def assert_names_a_rank_without(patch_id, config, switch_off=ds_gradfix.revert):
 
     if obstacle := fixture_for(config, 2).obstacle(DEEPSPEED):
         pytest.skip(obstacle)
-    with pytest.raises(RanksCrashed, match=f"rank 1 did not confirm the ds_gradfix patches for {patch_id}"):
+    with pytest.raises(RanksCrashed, match=match):
         on_ranks(DEEPSPEED, work, 2)

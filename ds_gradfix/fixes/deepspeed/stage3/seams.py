@@ -10,6 +10,8 @@ INIT = Seam(f"{OPTIMIZER}.__init__")
 START_PASS = Seam(f"{_COORDINATOR}.reset_step")
 ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue")
 GATHER = Seam(f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params")
+# Called just before a module's parameter is gathered on its own, because code outside that module has read it.
+READ_FROM_OUTSIDE = Seam("deepspeed.runtime.zero.parameter_offload:register_external_parameter", aliased=False)
 GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")
 
 # If the ranks have diverged, that is the cause to name.

@@ -30,6 +30,7 @@ PATCH = Patch(
         Handler(seams.START_PASS, _handlers.before_pass),
         Handler(seams.ENTER_MODULE, _handlers.before_module),
         Handler(seams.GATHER, _handlers.before_gather),
+        Handler(seams.READ_FROM_OUTSIDE, _handlers.before_lone_gather),
         Handler(seams.REDUCE, _handlers.before_reduce),
         Handler(seams.BEFORE_STEP, _handlers.before_step),
     ),

@@ -61,6 +61,13 @@ def before_gather(original: Original, coordinator: Coordinator, params: Collecti
     return original(coordinator, params, *args)
 
 
+def before_lone_gather(original: Original, module: torch.nn.Module, parameter: torch.Tensor) -> Any:
+    is_absent = getattr(parameter, "ds_status", None) == ZeroParamStatus.NOT_AVAILABLE
+    if is_absent and (member := _member_of(parameter.ds_process_group)):
+        member.lockstep.confirm_lone_gather(parameter.ds_id, member.group)
+    return original(module, parameter)
+
+
 def before_reduce(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
     member = _OF_OPTIMIZER.of(optimizer)
     if member and (numbers := [param.ds_id for param in bucket_to_reduce(optimizer, args)]):

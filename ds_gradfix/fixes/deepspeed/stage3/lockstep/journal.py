@@ -30,6 +30,7 @@ _WAY_OUT = (
 )
 # A job whose order never settles must not wait for its peers at every module for ever.
 _CHECKS_PER_JOB, _CHECKS_PER_DEPARTURE = 10_000, 100
+_LONE_GATHERS_PER_JOB = 200
 _LONGEST_JOURNAL = 100_000
 _DESCRIPTION_BYTES = 400
 
@@ -57,7 +58,7 @@ class Lockstep:
         self._ranks, self._departures = ranks, Departures(PATCH.id, ranks)
         self._journal: list[Entry] = []
         self._digest = 0  # tuples of integers hash alike in every process
-        self._checks_left = _CHECKS_PER_JOB
+        self._checks_left, self._lone_gathers_left = _CHECKS_PER_JOB, _LONE_GATHERS_PER_JOB
 
     def confirm_departure(self, module: torch.nn.Module, position: int, recorded: Sequence[Any], group: Any) -> None:
         if self._checks_left <= 0:
@@ -70,6 +71,16 @@ class Lockstep:
             raise _diverged(
                 f"rank {dist.get_rank()} runs {ours} where earlier passes ran {before}, and not every rank does so"
             )
+
+    def confirm_lone_gather(self, number: int, group: Any) -> None:
+        """No order of modules foretells it, so it is a departure whether or not one is recorded."""
+        if self._lone_gathers_left <= 0:
+            return
+        self._lone_gathers_left -= 1
+        get_accelerator().synchronize()
+        name = self.names.get(number, f"parameter {number}")
+        if not self._departures.depart(f"the code that reads {name}", group):
+            raise _diverged(f"rank {dist.get_rank()} gathers {name} on its own, and not every rank does so")
 
     def note(self, entry: Entry, coordinator: Coordinator | None, group: Any) -> None:
         """Without a coordinator, the ranks compare whether or not the order is recorded."""
