@@ -58,6 +58,9 @@ HARD_JOBS = {
     "probed_under_zero1": Job(Config(stage=1, precision="fp16 dynamic"), steps=second_step(Action("probe"))),
     "second_engine": Job(Config(ranks=2), steps=second_step(Action("rival", clear="module"))),
     "second_engine_unnoticed": Job(model=Model(returns="object"), steps=((Action("rival", clear="hand"),), ())),
+    "probed_without_zero": Job(
+        Config(stage=0, ranks=2, micro_batches=2), steps=second_step(Action("probe")), loop="forwards first"
+    ),
     "frozen_later": Job(Config(stage=1, ranks=2), steps=second_step(Action("freeze"))),
     "failed_in_the_first_pass": Job(Config(ranks=2, bucket=24), steps=((Action("fail", clear="module"),), ())),
     "failed_with_offload": Job(Config(offload=True, bucket=24), steps=second_step(Action("fail", clear="hand"))),
@@ -98,9 +101,15 @@ def test_jobs_that_drawing_seldom_reaches(name):
     assert patched == "right"
 
 
+@pytest.mark.parametrize("leaf", ["dict", "never called"])
+def test_a_leaf_that_would_not_be_trained_is_refused(leaf):
+    assert assert_no_harm(Job(Config(stage=3), Model(leaf=leaf))) == ("wrong", "error")
+
+
 @pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)
 def test_a_known_fault_is_still_there_on_stock_and_patched(fault):
     if not release_is(fault.releases):
         pytest.skip(f"needs deepspeed {fault.releases}")
-    assert outcome_of(fault.example, STOCK).result == outcome_of(fault.example).result == "wrong"
+    assert outcome_of(fault.example, STOCK).result == "wrong"
+    assert outcome_of(fault.example).result in ("wrong", "warned")
     assert outcome_of(fault.avoided_in(fault.example)).result == "right"

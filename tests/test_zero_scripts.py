@@ -117,6 +117,20 @@ def test_one_zero1_rank_can_probe_the_bare_module_alone():
     assert max(acting(Job(Config(stage=1, ranks=2)), play)) < 1
 
 
+@pytest.mark.parametrize(
+    ("config", "lack"),
+    [
+        (Config(stage=0), ""),
+        (Config(stage=0, ranks=2), "averaged over the ranks"),
+        (Config(stage=0, micro_batches=2), "divided by the accumulation steps"),
+    ],
+)
+def test_a_direct_pass_without_zero_is_refused_only_if_it_needs_the_engine(config, lack):
+    job = Job(config, Model(returns="object"), loop="direct")
+    with pytest.raises(RanksCrashed, match=f"Direct calls.*not {lack}") if lack else contextlib.nullcontext():
+        assert max(acting(job, Script.train, releases=">=0.18.3")) < 1
+
+
 def test_clearing_a_part_of_a_failed_pass_is_refused():
     def play(script):
         with contextlib.suppress(InjectedFailure):
@@ -140,7 +154,7 @@ def test_a_gradient_that_zero3_never_reduces_stays_readable_and_stops_the_step()
             script.engine.step()
         return compare([("a", got, script.reference.sums[2])]).error
 
-    assert max(run(work, releases="<0.20.2")) < 1e-6
+    assert max(run(work)) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,11 @@ def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[torch.
     return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
 
 
+def unreduced_in_leaves(optimizer: Stage3) -> list[torch.Tensor]:
+    """Other parameters have a hook each, but those of a leaf module share one on the module, which may not fire."""
+    return [param for params in optimizer.leaf_parameters.values() for param in params if param.grad is not None]
+
+
 def coordinator_of(optimizer: Stage3) -> Coordinator:
     offload = optimizer.parameter_offload
     return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training=True)

@@ -2,6 +2,7 @@
 
 from ds_gradfix.verify.trial import STOCK
 
+from .job import WITHIN_A_STEP
 from .known_faults import avoiding_known_faults
 from .outcome import outcome_of
 from .strategies import release_is
@@ -29,7 +30,10 @@ def assert_no_harm(job):
         assert patched.result == "right", f"a job that was right is not any more\n{story}"
         keeps_bits = patched.digests == stock.digests
         assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
-    elif patched.result in ("wrong", "hang"):
+        # A pass that a patch has changed may be cleared later, and clipping may undo a change.
+        is_plain = not (job.config.clipping or job.does(*WITHIN_A_STEP))
+        assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
+    elif patched.result in ("wrong", "warned", "hang"):
         # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.
         avoiding = avoiding_known_faults(job)
         assert avoiding != job, f"the job hangs or is silently wrong, and no known fault explains it\n{story}"

@@ -75,6 +75,10 @@ class Job(NamedTuple):
     def sums_in_fp32_under_zero1(self):
         return self.config.stage == 1 and self.config.fp32_sums
 
+    @property
+    def accumulates_by_hand(self):
+        return self.loop in ("by hand", "forwards first")
+
     def does(self, *kinds):
         return any(action.kind in kinds for actions in self.steps for action in actions)
 

@@ -54,10 +54,10 @@ KNOWN_FAULTS = [
         Job(Config(1, precision="fp16", fp32_sums=True), Model(returns="object"), ((Action("rival"),),)),
     ),
     KnownFault(
-        "a ZeRO-3 leaf module that returns a dict, or is never called, is not trained",
-        ">=0.20.2",  # before that, zero-stage3-sums stops the job
-        lambda job: job.with_model(leaf="") if job.model.leaf in ("dict", "never called") else job,
-        Job(Config(stage=3), Model(leaf="dict")),
+        "ZeRO-1 with fp32 sums counts a pass twice if another follows it before the step",
+        ">=0.19.8",
+        lambda job: job._replace(loop="engine") if job.sums_in_fp32_under_zero1 and job.accumulates_by_hand else job,
+        Job(Config(1, ranks=2, precision="fp16", fp32_sums=True, micro_batches=2), loop="by hand"),
     ),
     KnownFault(
         "a loop that clears only the gradients that are not None does not reach ZeRO's sums",

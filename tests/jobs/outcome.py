@@ -12,7 +12,7 @@ from .script import Script
 
 
 class Outcome(NamedTuple):
-    result: str  # right, wrong (in silence), error or hang
+    result: str  # right, wrong (in silence), warned (wrong, and the log says why), error or hang
     detail: str = ""
     digests: tuple = ()
     output: str = ""
@@ -26,7 +26,7 @@ def _run(job, folder):
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("ds_gradfix").addHandler(handler)
-    return *Script(job, folder).run(), [line for line in lines if "changes results" in line]
+    return *Script(job, folder).run(), lines
 
 
 def outcome_of(job, plugin=PATCHED):
@@ -37,7 +37,8 @@ def outcome_of(job, plugin=PATCHED):
             return Outcome("hang", str(failure), output=failure.output)
         except RanksCrashed as failure:
             return Outcome("error", str(failure), output=failure.output)
-    wrong, digests, changes = zip(*results)
+    wrong, digests, logs = zip(*results)
+    lines = [line for log in logs for line in log]
     if wrong[0]:
-        return Outcome("wrong", wrong[0])
-    return Outcome("right", digests=digests, changes=tuple(line for lines in changes for line in lines))
+        return Outcome("warned" if any("read .grad" in line for line in lines) else "wrong", wrong[0])
+    return Outcome("right", digests=digests, changes=tuple(line for line in lines if "changes results" in line))

@@ -26,7 +26,6 @@ class Script:
         if job.config.tensor_parallel:
             self.model, self.replicas = job.model._replace(width=job.model.width + dist.get_rank()), [dist.get_rank()]
         self.reference = Reference(self.model, self.dtype)
-        self.accumulates_by_hand = job.loop in ("by hand", "forwards first")
         self.step_number, self.generation, self.rival_engine = 0, 0, None
         self.start_engine()
 
@@ -59,7 +58,7 @@ class Script:
             parameter.data.copy_(weight)
         if self.job.model.leaf:
             set_z3_leaf_modules(network, [Branches])
-        accumulation = 1 if self.accumulates_by_hand else self.job.config.micro_batches
+        accumulation = 1 if self.job.accumulates_by_hand else self.job.config.micro_batches
         self.engine, self.inner_optimizer = engines.build_engine(network, self.job.config, accumulation)
         self.trainable = [parameter.requires_grad for parameter in network.parameters()]
         for parameter, trainable in zip(self.reference.network.parameters(), self.trainable):
@@ -89,7 +88,7 @@ class Script:
         elif self.job.loop == "direct":
             (engine.scale(loss) if self.dtype is torch.float16 else loss).backward()
         else:
-            engine.backward(loss / count if self.accumulates_by_hand else loss)
+            engine.backward(loss / count if self.job.accumulates_by_hand else loss)
 
     def train(self, actions=(), factor=1.0):
         count = self.job.config.micro_batches

@@ -40,7 +40,9 @@ def _prologue_first(original: Original, engine: Engine, loss: Any, *args: Any, *
 
 def _report(engine: Engine, count: int) -> None:
     sums_in_fp32 = as_bf16_optimizer(engine.optimizer) is not None
-    sums_on_host = engine.zero_optimization_stage() in (1, 2) and getattr(engine.optimizer, "cpu_offload", False)
+    settings = vars(engine.optimizer) if engine.zero_optimization_stage() in (1, 2) else {}
+    # From 0.20.2 the host's sums are right even if every pass is taken for the last.
+    sums_on_host = settings.get("cpu_offload") and "_offload_partition_only_param_ids" not in settings
     misses_boundary = sums_on_host and engine._is_gradient_accumulation_boundary is None  # else the script has set it
     if count == 0 and (sums_in_fp32 or misses_boundary) and engine.gradient_accumulation_steps() > 1:
         PATCH.changed_results("micro-batches were lost or counted again; now each counts once")

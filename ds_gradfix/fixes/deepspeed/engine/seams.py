@@ -15,6 +15,7 @@ BACKWARD = Seam(
     f"{ENGINE}.backward",
     order=(
         *_SETTLE_LAST_PASS,
+        "engine-direct-backward",
         "engine-unscaled-backward",
         "pipeline-gas-average",
         "engine-no-sync-scale",

@@ -23,6 +23,8 @@ KEEP_GRADIENTS = Seam(f"{OPTIMIZER}.partition_grads")
 EPILOGUE = Seam(f"{OPTIMIZER}.independent_gradient_partition_epilogue")
 ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad")
 
-BEFORE_STEP = Seam(f"{OPTIMIZER}._pre_step", order=("zero-stage3-sums", "zero-stage3-lockstep"))
+BEFORE_STEP = Seam(
+    f"{OPTIMIZER}._pre_step", order=("zero-stage3-leaf-gradients", "zero-stage3-sums", "zero-stage3-lockstep")
+)
 STEP = Seam(f"{OPTIMIZER}.step", order=("zero-lost-hooks", "engine-zero-scale-growth"))
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Sequence
 
-from ....errors import GradfixError
 from ....registry import Field, Handler, NotNeeded, Original, Patch
-from ....views.stage3 import PARTITIONS, Stage3, partitions_of
+from ....views.stage3 import PARTITIONS, Stage3, partitions_of, unreduced_in_leaves
 from ....views.zero import as_micro_batch, at_boundary
 from ..zero.gradients import add_zeros_to_partitions
-from ..zero.names import names_in
 from ..zero.sums import KNOWN_SUMS, SUMS
 from ..zero.tally import Tally
 from . import seams
@@ -35,7 +33,7 @@ class _PartitionTally(Tally):
 
     def complete(self, optimizer: Stage3) -> None:
         """Add zeros for the parameters that the last pass missed, except where a gradient is still in `.grad`."""
-        unreduced = {param.ds_id for param in _unreduced(optimizer)}
+        unreduced = {param.ds_id for param in unreduced_in_leaves(optimizer)}
         self.incomplete = bool(unreduced)
         missed = sorted(self.params.keys() - self.final - self.zeroed - unreduced)
         if missed:
@@ -45,24 +43,6 @@ class _PartitionTally(Tally):
                     self.report_unless_zero(partitions_of(optimizer)[number])
             add_zeros_to_partitions(optimizer, [self.params[number] for number in missed])
             self.zeroed |= unused
-
-
-def _unreduced(optimizer: Stage3) -> list[torch.Tensor]:
-    """Other parameters have a hook each, but those of a leaf module share one on the module, which may not fire."""
-    return [param for params in optimizer.leaf_parameters.values() for param in params if param.grad is not None]
-
-
-def _refuse_unreduced(optimizer: Stage3) -> None:
-    for param in _unreduced(optimizer):
-        if param.grad is not None and not param.grad.any():
-            param.grad = None
-    if lost := _unreduced(optimizer):
-        PATCH.acted()
-        raise GradfixError(
-            f"{names_in(optimizer.module, lost)} got a gradient that ZeRO-3 never reduced, so the step would not "
-            "train them. That happens in a leaf module (set_z3_leaf_modules) that is never called, or returns "
-            "anything but a tensor or a tuple of tensors. Mark another module as the leaf, or none."
-        )
 
 
 def _start_or_add(original: Original, optimizer: Stage3, params: Sequence[torch.Tensor], gradients: Any) -> Any:
@@ -102,7 +82,6 @@ def _complete_at_boundary(original: Original, optimizer: Stage3) -> Any:
 def _complete_before_step(original: Original, optimizer: Stage3) -> Any:
     """With unmanaged accumulation, no backward pass is at the boundary."""
     if (tally := _tally_of(optimizer)) is not None and tally.incomplete:
-        _refuse_unreduced(optimizer)
         tally.complete(optimizer)
     return _start_again(original, optimizer)
 

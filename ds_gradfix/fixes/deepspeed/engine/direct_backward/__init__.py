@@ -7,7 +7,7 @@ from .. import seams
 from ..output_hooks import MUTABLE_HOOKS
 from ..prologue import SINGLE_PROLOGUE
 
-_handlers, _passes = lazy_module(f"{__name__}.handlers"), lazy_module(f"{__name__}.passes")
+_handlers, _passes, _unaided = (lazy_module(f"{__name__}.{name}") for name in ("handlers", "passes", "unaided"))
 
 
 def _probe() -> None:
@@ -31,6 +31,7 @@ PATCH = Patch(
         Handler(seams.INIT, _handlers.note_engine),
         Handler(seams.HOOK_OUTPUTS, _handlers.note_forward),
         Handler(seams.AUTOGRAD_BACKWARD, _handlers.backward),
+        Handler(seams.BACKWARD, _unaided.before_own_pass),
         Handler(seams.REDUCE, _passes.note_reduction),
         Handler(seams.STEP, _passes.reduce_before_step),
     ),

@@ -16,6 +16,7 @@ from ..output_hooks.graph import Reach, reach_of
 from ..output_hooks.miscount import report_miscount
 from . import PATCH
 from .passes import as_engine_backward, can_wait
+from .unaided import UNAIDED
 
 
 class _Known:
@@ -60,6 +61,10 @@ def backward(original: Original, tensors: Any, grad_tensors: Any = None, *args: 
         kwargs["inputs"] = _as_list(inputs.values() if isinstance(inputs, dict) else inputs)
         leaves = set(map(id, kwargs["inputs"]))
         engines = [engine for engine in engines if not leaves.isdisjoint(map(id, engine.module.parameters()))]
+    for engine in [each for each in engines if each not in hooked and not each._support_torch_style_backward]:
+        UNAIDED.of(engine)
+        engines.remove(engine)
+        bypassed.remove(engine)
     if not engines:
         return original(roots, grad_tensors, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from .....registry import Field, Original
 from .....views.engine import Engine
 from ..prologue import after_one_prologue
 from . import PATCH
+from .unaided import refuse_if_kept
 
 _UNREDUCED = Field(PATCH.id, lambda engine: False)
 
@@ -50,11 +51,13 @@ def _end_without_reducing(engine: Engine) -> None:
 
 
 def note_reduction(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    refuse_if_kept(engine, will_reduce=True)
     _UNREDUCED.drop(engine)
     return original(engine, *args, **kwargs)
 
 
 def reduce_before_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    refuse_if_kept(engine, will_reduce=False)
     if _UNREDUCED.get(engine):
         _UNREDUCED.drop(engine)
         held = map(engine.optimizer.get_param_gradient_attribute, engine.optimizer.param_dict.values())

@@ -1,0 +1,43 @@
+"""A direct pass through an engine without ZeRO, which DeepSpeed does not notice if it meets no output hook.
+
+It is ordinary PyTorch, and right if it needs nothing from the engine. Otherwise the error waits until the script goes
+on, since the script may clear the pass first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .....errors import GradfixError
+from .....registry import Field, Original
+from .....views.engine import Engine
+from . import PATCH
+
+UNAIDED = Field(PATCH.id, lambda engine: True)
+
+
+def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
+    if not UNAIDED.get(engine):
+        return
+    UNAIDED.drop(engine)
+    needs = {
+        "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
+        "given the loss scale": engine.fp16_enabled() or engine.amp_enabled() or _has_autocast_scaler(engine),
+        "averaged over the ranks": engine.dp_world_size > 1 and not will_reduce,
+    }
+    missing = [what for what, is_needed in needs.items() if is_needed]
+    if missing and any(param.grad is not None and param.grad.any() for param in engine.module.parameters()):
+        PATCH.acted()
+        raise GradfixError(
+            "Direct calls to tensor.backward() are not supported without ZeRO: the gradients of one were not "
+            f"{' or '.join(missing)}. Call engine.backward(loss), or clear them before you go on."
+        )
+
+
+def _has_autocast_scaler(engine: Engine) -> bool:
+    return vars(engine).get("torch_autocast_z0_gradscaler") is not None
+
+
+def before_own_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    refuse_if_kept(engine, will_reduce=True)
+    return original(engine, *args, **kwargs)
