@@ -14,11 +14,11 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..errors import BoundaryError
+from . import PROTOCOL
 from . import description as descriptions
 from .description import ALIGNMENT, Description
 from .packing import Packing
 
-PROTOCOL = 1  # raise this with any change to what ranks send
 SMALLEST_FRAME = 512
 LARGEST_ANNOUNCED = 1 << 26
 LARGEST_FRAME = 1 << 34

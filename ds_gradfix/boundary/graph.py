@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 
@@ -30,20 +30,3 @@ def writable(leaf: torch.Tensor) -> torch.Tensor:
 def without_data(output: torch.Tensor) -> torch.Tensor:
     """Stands for an output in the backward pass, so that its memory can be freed."""
     return _Identity.apply(output, False)
-
-
-class _Root(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
-        ctx.gradients = gradients
-        return outputs[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> Any:
-        gradients, ctx.gradients = ctx.gradients, None
-        return (None, *gradients)
-
-
-def common_root(outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A scalar whose backward pass gives each output its gradient."""
-    return _Root.apply(gradients, *outputs)

@@ -16,6 +16,7 @@ class Slices:
         self._group = group
         self._count, self._index = dist.get_world_size(group), dist.get_rank(group)
         self._identical: bool | None = None
+        self.tensors_differ = False  # for certain, which is more than that they were not shown to be identical
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """This rank's slice, padded to the common length; or None if the ranks hold different tensors."""
@@ -39,5 +40,7 @@ class Slices:
         marks = torch.stack([half.sum(dtype=torch.float32) for half in halves])
         extremes = torch.cat([marks, -marks])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self._group)
-        largest, smallest = extremes[:2], -extremes[2:]
-        return bool(((largest == smallest) & largest.isfinite()).all() & largest.ne(0).any())
+        *largest, first, second = extremes.tolist()
+        are_finite = all(map(math.isfinite, (*largest, first, second)))
+        self.tensors_differ = are_finite and largest != [-first, -second]
+        return are_finite and not self.tensors_differ and any(largest)

@@ -62,7 +62,7 @@ class _Watched:
 
 
 class DistributedTransport:
-    """Every rank of `pipeline` (ranks in stage order) must create this, or `open` it again, at the same point.
+    """Every rank of `pipeline` (ranks in stage order) must create this at the same point.
 
     Frames use one gloo group for each direction. Between two ranks a group then holds only sends or only receives,
     so a receive that is posted early cannot get ahead of a send. Device tensors are moved only when the schedule says
@@ -73,22 +73,17 @@ class DistributedTransport:
 
     def __init__(self, patch_id: str, pipeline: Sequence[int], device: torch.device) -> None:
         self.device = device
-        self._patch_id, self._rank = patch_id, dist.get_rank()
+        self._rank = dist.get_rank()
         self._stages = {rank: stage for stage, rank in enumerate(pipeline)}
         self._stage = self._stages[self._rank]
         self._groups: list[Any] = []  # onward and back
         self._release: Callable[[], object] = lambda: None
-        self._used_at, self._has_reported = 0.0, False
-        self.open()
+        self._used_at, self._has_reported, self._timeout = 0.0, False, job_timeout()
+        if len(pipeline) > 1:
+            self._connect(patch_id)
 
-    def open(self) -> None:
-        """Call it before each schedule: a script may have changed the job's timeout, or closed this."""
-        self._timeout = job_timeout()
-        if self._has_reported:
-            self.report(_NO_FAILURE)
-        if self._groups or len(self._stages) == 1:
-            return
-        meeting = Agreement(f"{self._patch_id} (connection)", "ready", list(self._stages))
+    def _connect(self, patch_id: str) -> None:
+        meeting = Agreement(f"{patch_id} (connection)", "ready", list(self._stages))
         self._store = meeting.wait("connect to its pipeline").private_store()
         self._groups = [
             dist.ProcessGroupGloo(dist.PrefixStore(way, self._store), self._stage, len(self._stages), self._timeout)
@@ -102,7 +97,12 @@ class DistributedTransport:
         time.sleep(max(0.0, self._used_at + _LINGER_SECONDS - time.monotonic()))
         self._release()
 
-    def note_end_of_schedule(self) -> None:
+    def begin_schedule(self) -> None:
+        self._timeout = job_timeout()  # a script may have changed it
+        if self._has_reported:
+            self.report(_NO_FAILURE)
+
+    def end_schedule(self) -> None:
         self._used_at = time.monotonic() if self._groups else 0.0
 
     def report(self, reason: str) -> None:

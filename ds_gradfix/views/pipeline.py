@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Protocol, cast
 
 from .engine import Engine
 
 if TYPE_CHECKING:
     import torch
+
+InstructionTable = Dict[type, Callable[..., None]]
+
+
+class Schedule(Protocol):
+    micro_batches: int
+    stages: int
+    stage_id: int
+
+    def __iter__(self) -> Iterator[list[Any]]: ...
 
 
 class Grid(Protocol):
@@ -38,7 +48,7 @@ class PipelineEngine(Engine, Protocol):
     is_pipe_partitioned: bool
     is_grad_partitioned: bool
     using_bf16_optimizer: bool
-    _INSTRUCTION_MAP: dict[type, Callable[..., None]]
+    _INSTRUCTION_MAP: InstructionTable
 
     def is_first_stage(self) -> bool: ...
     def is_last_stage(self) -> bool: ...
@@ -47,5 +57,11 @@ class PipelineEngine(Engine, Protocol):
 class DualPipeEngine(PipelineEngine, Protocol):
     """Each rank has two stages, or phases. The pipeline turns around on the last rank."""
 
+    _active_phase: object  # 0 or 1 during a forward or backward instruction
+
     def _is_last_rank(self) -> bool: ...
     def _phase1_buffer(self, buffer_id: int) -> int: ...
+
+
+def as_dual_pipe(engine: PipelineEngine) -> DualPipeEngine | None:
+    return cast(DualPipeEngine, engine) if hasattr(type(engine), "_phase1_buffer") else None

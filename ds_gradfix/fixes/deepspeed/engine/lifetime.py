@@ -9,7 +9,9 @@ from ....peers.job import ranks_of
 from ....registry import Field, Handler, Original, Shared
 from ....registry.records import drop_record
 from ....views.engine import Engine
+from ....views.pipeline import PipelineEngine
 from ... import DEEPSPEED
+from ..pipeline import seams as pipeline_seams
 from . import seams
 
 
@@ -55,6 +57,12 @@ def _confirm_if_partitioned(original: Original, engine: Engine, *args: Any, **kw
         confirm_peers(engine, ranks_of(_group_of(engine)) if had_barrier else ())
 
 
+def _confirm_stages(original: Original, engine: PipelineEngine, *args: Any, **kwargs: Any) -> None:
+    """DeepSpeed has just summed over the ranks of this replica. Other replicas may still be loading their weights."""
+    original(engine, *args, **kwargs)
+    confirm_peers(engine, ranks_of(engine.grid.get_model_parallel_group()))
+
+
 def _confirm_before_update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if not _CONFIRMED.of(engine):
         has_reduced = engine.enable_backward_allreduce and not engine.pipeline_parallelism
@@ -75,6 +83,7 @@ LIFETIME = Shared(
     handlers=(
         Handler(seams.CONFIGURE_MODEL, _post),
         Handler(seams.INIT, _confirm_if_partitioned),
+        Handler(pipeline_seams.INIT, _confirm_stages),
         Handler(seams.TAKE_STEP, _confirm_before_update),
         Handler(seams.DESTROY, _drop_records),
     ),

@@ -8,6 +8,7 @@ _DUAL = "deepspeed.runtime.pipe.dualpipev:DualPipeVEngine"
 INIT = Seam(f"{PIPELINE}.__init__", order=("pipeline-boundary", "engine-lifetime"))  # confirm the peers, then connect
 CONFIGURE_OPTIMIZER = Seam(f"{PIPELINE}._configure_optimizer")
 RUN_SCHEDULE = Seam(f"{PIPELINE}._exec_schedule", order=("pipeline-shortcuts", "pipeline-boundary"))
+RESET_SHAPES = Seam(f"{PIPELINE}.reset_activation_shape")
 
 FORWARD = Seam(f"{PIPELINE}._exec_forward_pass")
 BACKWARD = Seam(

@@ -6,26 +6,32 @@ stages for each, which hangs if a stage has fewer.
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from ...errors import GradfixError
-from ...peers.agreement import Agreement
+from .....errors import GradfixError
+from .....peers.agreement import Agreement
+from .....registry import Field, Original
+from .....views.pipeline import PipelineEngine
+from ...engine.lifetime import confirm_peers
+from . import PATCH
 
-NAME = "_gradfix_placeholder"
+NAME = "_gradfix_placeholder"  # checkpoints hold it
 _EMPTY, _FROZEN, _TRAINS = "012"
+# The parameters that were frozen when a wrapper took over the optimizer, which has dropped them.
+_LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, lambda engine: [])
 
 
 def _state(parameters: list[torch.Tensor]) -> str:
     return _TRAINS if any(p.requires_grad and p.numel() for p in parameters) else _FROZEN if parameters else _EMPTY
 
 
-def _is_wrapped(engine: Any) -> bool:
+def _is_wrapped(engine: PipelineEngine) -> bool:
     return bool(engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled())
 
 
-def _put_placeholder_in(engine: Any, group: dict[str, Any], index: int) -> None:
+def _put_placeholder_in(engine: PipelineEngine, group: dict[str, Any], index: int) -> None:
     dtype = torch.half if engine.fp16_enabled() else torch.bfloat16 if engine.bfloat16_enabled() else torch.float
     # Large enough for each replica's partition to hold a part of it.
     placeholder = torch.nn.Parameter(torch.zeros(4 * engine.dp_world_size, dtype=dtype, device=engine.device))
@@ -36,18 +42,20 @@ def _put_placeholder_in(engine: Any, group: dict[str, Any], index: int) -> None:
     group["params"] = [placeholder]  # without the frozen ones, which some wrappers would decay
 
 
-def _fill(engine: Any, groups: list[dict[str, Any]]) -> None:
+def _fill(engine: PipelineEngine, groups: list[dict[str, Any]]) -> None:
     """A group that is empty on all stages is left for DeepSpeed to remove, so that checkpoints stay as they were."""
     states = "".join(_state(group["params"]) for group in groups)
     stages = engine.module.topology().get_axis_list("data", engine.mpu.get_data_parallel_rank())
-    agreement = Agreement("pipeline-idle-stage", states or _EMPTY, stages)
+    agreement = Agreement(PATCH.id, states or _EMPTY, stages)
     if set(states) <= {_TRAINS}:
         return
+    confirm_peers(engine)  # a stage without this patch would never answer
     everyone = agreement.wait("build its optimizer").statements().values()
     least_that_needs_one = _FROZEN if engine.zero_optimization() or engine.bfloat16_enabled() else _TRAINS
     for index, group in enumerate(groups):
         if states[index] != _TRAINS and any(other[index : index + 1] >= least_that_needs_one for other in everyone):
             _put_placeholder_in(engine, group, index)
+            PATCH.acted()
 
 
 def _as_groups(parameters: list[Any]) -> list[dict[str, Any]]:
@@ -57,7 +65,7 @@ def _as_groups(parameters: list[Any]) -> list[dict[str, Any]]:
 
 
 def configure_optimizer(
-    original: Callable[..., None], engine: Any, client_optimizer: Any, model_parameters: Any
+    original: Original, engine: PipelineEngine, client_optimizer: Any, model_parameters: Any
 ) -> None:
     offered: list[torch.Tensor] = []
 
@@ -86,11 +94,11 @@ def configure_optimizer(
     held = {
         id(p) for name in ("bit16", "bf16", "fp16") for group in getattr(wrapper, f"{name}_groups", ()) for p in group
     }
-    engine._gradfix_left_out = [p for p in offered if held and not p.requires_grad and id(p) not in held]
+    _LEFT_OUT.set(engine, [p for p in offered if held and not p.requires_grad and id(p) not in held])
 
 
-def refuse_thawed_parameters(original: Callable[..., Any], engine: Any) -> Any:
-    for parameter in vars(engine).get("_gradfix_left_out", ()):
+def refuse_thawed_parameters(original: Original, engine: PipelineEngine) -> Any:
+    for parameter in _LEFT_OUT.of(engine):
         if parameter.requires_grad:
             raise GradfixError(
                 f"{engine.param_names.get(parameter, 'a parameter')} was frozen when DeepSpeed wrapped the optimizer "
