@@ -29,6 +29,7 @@ from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
 Step = Callable[[], Any]
 STEPS, FEWEST_ROUNDS, PROFILED_STEPS, MEMORY_RUNS = 3, 4, 100, 7
+PLUGGED_IN = ("patched", "gpu_route")
 PARTS = {
     "/ds_gradfix/": "ds_gradfix's Python",
     "/deepspeed/": "The framework's Python",
@@ -76,7 +77,20 @@ def torch_step(workload: Workload) -> Step:
     return step
 
 
+def by_the_gpu_route(step: Step) -> Step:
+    """The tensors travel behind their frames on the job's own group, as GPU tensors do, instead of inside them."""
+
+    def rerouted() -> None:
+        is_on_host, DistributedTransport.is_on_host = DistributedTransport.is_on_host, lambda self, tensor: False
+        step()
+        DistributedTransport.is_on_host = is_on_host
+
+    return rerouted
+
+
 def make_step(contender: str, workload: Workload) -> Step:
+    if contender == "gpu_route":
+        return by_the_gpu_route(deepspeed_step(workload, workaround=False))
     return torch_step(workload) if contender == "torch" else deepspeed_step(workload, workaround=contender == "stock")
 
 
@@ -92,7 +106,7 @@ def take_turns(entries: list[tuple[str, Workload]], duration: float, device: tor
     """For each round, each entry's fastest step."""
 
     def switch_to(contender: str) -> None:
-        ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
+        ds_gradfix.apply() if contender in PLUGGED_IN else ds_gradfix.revert()
 
     steps = []
     for contender, workload in entries:
@@ -103,6 +117,7 @@ def take_turns(entries: list[tuple[str, Workload]], duration: float, device: tor
         rounds.append([])
         for (contender, _), step in zip(entries, steps):
             switch_to(contender)
+            step()  # the stages connect anew after a switch
             rounds[-1].append(min(seconds(step) for _ in range(STEPS)))
         go_on = torch.tensor(time.monotonic() - start < duration or len(rounds) < FEWEST_ROUNDS)
         dist.broadcast(go_on, 0)
@@ -134,6 +149,15 @@ def traffic(step: Step) -> tuple[int, int]:
     return len(sizes), sum(sizes)
 
 
+def calls(step: Step) -> int:
+    """Of Python's functions and of built-in ones, in a step that is under way."""
+    for _ in range(2):
+        step()
+    profiler = cProfile.Profile()
+    profiler.runcall(step)
+    return pstats.Stats(profiler).total_calls
+
+
 def peak_memory(step: Step) -> int:
     """How far this rank's resident memory, without library code, rises above where it stood before the first step."""
 
@@ -152,16 +176,24 @@ def peak_memory(step: Step) -> int:
 
 
 def measure(meter: Callable[[Step], Any], contender: str, workload: Workload) -> list[Any]:
-    plugin = PATCHED if contender == "patched" else STOCK
+    plugin = PATCHED if contender in PLUGGED_IN else STOCK
     return on_ranks(DEEPSPEED, lambda device: meter(make_step(contender, workload)), 2, plugin)
 
 
 def report_times(names: list[str], duration: float) -> None:
-    print("| Workload | Patched step | Of stock | Of torch pipelining |\n|---|---|---|---|")
+    print("| Workload | Patched step | Of stock | Of torch pipelining | Of the GPU route |\n|---|---|---|---|---|")
     for name in names:
-        time_taken, quartiles = ratios([(who, WORKLOADS[name]) for who in ("patched", "stock", "torch")], duration)
+        entries = [(who, WORKLOADS[name]) for who in ("patched", "stock", "torch", "gpu_route")]
+        time_taken, quartiles = ratios(entries, duration)
         cells = " | ".join(f"{median:.2f} ({low:.2f} to {high:.2f})" for low, median, high in quartiles)
         print(f"| `{name}` | {1e3 * time_taken:.0f} ms | {cells} |", flush=True)
+
+
+def report_calls(names: list[str]) -> None:
+    print("\n| Workload | Stock | Patched | Patched, GPU route | Torch pipelining |\n|---|---|---|---|---|")
+    for name in names:
+        counts = [sum(measure(calls, who, WORKLOADS[name])) for who in ("stock", "patched", "gpu_route", "torch")]
+        print(f"| `{name}` | " + " | ".join(f"{count:,}" for count in counts) + " |", flush=True)
 
 
 def report_costs(names: list[str]) -> None:
@@ -218,6 +250,7 @@ if __name__ == "__main__":
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     importlib.import_module("torch.distributed.pipelining")
     report_times(options.workloads, options.seconds)
+    report_calls(options.workloads)
     report_costs(options.workloads)
     report_growth(options.seconds)
     report_profile("tiny")

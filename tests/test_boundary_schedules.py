@@ -118,15 +118,11 @@ def test_training_never_deadlocks(schedules, stages):
 
 @pytest.mark.parametrize("lengths", [(256, 256, 256), (1, 256, 512)], ids=["steady", "outgrowing its frame"])
 @pytest.mark.parametrize("stages", [2, 3, 4, 7, 16])
-def test_the_cpu_order_with_large_frames_never_deadlocks(schedules, monkeypatch, stages, lengths):
-    from ds_gradfix.fixes.deepspeed._pipeline_shortcuts import _Replay
-
-    def sends_first(*args):
-        return _Replay(schedules.TrainSchedule(*args), sends_first=True)
-
+def test_cpu_tensors_in_large_frames_never_deadlock(schedules, monkeypatch, stages, lengths):
     monkeypatch.setattr(Worker, "lengths", lengths)
     for micro_batches in (1, 2, 3, 16, 32):
-        simulate(sends_first, stages, micro_batches, frozen=micro_batches % 3 * (stages // 3), on_host=torch.is_tensor)
+        frozen = micro_batches % 3 * (stages // 3)
+        simulate(schedules.TrainSchedule, stages, micro_batches, frozen=frozen, on_host=torch.is_tensor)
 
 
 def test_a_sent_frame_is_freed_once_its_gradient_is_back():

@@ -136,6 +136,15 @@ def test_a_steady_stream_of_host_tensors_is_one_message_a_crossing():
     assert not sent[0, 1, "device"]
 
 
+@pytest.mark.parametrize("rows", [4, 40_000])
+def test_a_sparse_gradient_comes_back_dense(rows):
+    def look_up(table):
+        torch.nn.functional.embedding(torch.tensor([1]), table, sparse=True).sum().backward()
+
+    _, (seeds,), _ = cross([torch.ones(rows, 2, requires_grad=True)], PLACES["device"], look_up)
+    assert seeds.gradients[0].sum(1).tolist() == [0, 2] + [0] * (rows - 2)
+
+
 def test_small_device_tensors_share_a_message():
     *_, sent = cross([(torch.ones(100_000), torch.ones(3), torch.ones(2).bool())], PLACES["device"])
     assert sent[0, 1, "device"] == [400_000, 128]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support import assert_proves, assert_right, require
 from torch.utils.checkpoint import checkpoint
 
+from ds_gradfix.boundary.transport import DistributedTransport
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as m
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
@@ -138,9 +139,9 @@ class Shared(torch.autograd.Function):
         return gradient, None
 
 
-def sharded_rows(shards_cross, config, device):
+def sharded_rows(shards_cross, config, clip, device):
     """Column-parallel layers. With `shards_cross`, the ranks of the first stage each send their own columns."""
-    whole = Pipeline(lambda: [Layer(lambda h: (h, constant(h))), Layer(torch.mul)], slices=2, config=config, clip=0.05)
+    whole = Pipeline(lambda: [Layer(lambda h: (h, constant(h))), Layer(torch.mul)], slices=2, config=config, clip=clip)
     half = dist.get_rank() % 2
 
     def shard(step, engine):
@@ -171,17 +172,19 @@ def sharded_rows(shards_cross, config, device):
     return rows
 
 
-@pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize(
+    ("activations", "gradients", "clip"),
+    [(False, False, 0.0), (False, True, 0.0), (True, False, 0.0), (True, True, 0.0), (True, True, 0.05)],
+)
 @pytest.mark.parametrize("model", ["two_streams", "odd_size", "sharded", "shards_cross"])
-def test_tensor_parallelism(model, activations, gradients):
+def test_tensor_parallelism(model, activations, gradients, clip):
     config = {"pipeline": {"pipe_partitioned": activations, "grad_partitioned": gradients}}
     layers = {"two_streams": m.two_streams, "odd_size": lambda: [Layer(lambda h: (h[0, :, :7], h)), Padded()]}.get(
         model
     )
-    fixture = Pipeline(layers, slices=2, config=config, clip=0.05).fixture(model)
+    fixture = Pipeline(layers, slices=2, config=config, clip=clip).fixture(model)
     if layers is None:
-        fixture = fixture._replace(run=functools.partial(sharded_rows, model == "shards_cross", config))
+        fixture = fixture._replace(run=functools.partial(sharded_rows, model == "shards_cross", config, clip))
     assert_right(DEEPSPEED, fixture)
 
 
@@ -199,7 +202,8 @@ def nested_streams():
 @pytest.mark.parametrize(
     "pipeline",
     [
-        Pipeline(nested_streams, lambda n: m.floats(n, 2 + n % 3), clip=0.05),
+        Pipeline(nested_streams, lambda n: m.floats(n, 2 + n % 3)),
+        Pipeline(m.rotary, clip=0.05),
         Pipeline(m.frozen_first_stage, m.tokens, config=m.ZERO1),
         Pipeline(m.tied, m.tokens, config=m.REENTRANT),
         Pipeline(lambda: [*m.rotary()[:3], *m.rotary()[1:]], stages=3),
@@ -211,6 +215,25 @@ def test_dual_pipe(pipeline):
 
     dual = replace(pipeline, module_class="DualPipeVModule", accumulation=7, with_engine=evaluate)
     assert_right(DEEPSPEED, dual.fixture("dual", runs_on=">=0.19.8"))
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(m.rotary, functools.partial(m.floats, length=1024), stages=4),
+        Pipeline(nested_streams, lambda n: m.floats(n, 2 + n % 3), stages=4, config=m.REENTRANT),
+        Pipeline(m.frozen_first_stage, m.tokens),
+        Pipeline(m.two_streams, slices=2),
+        Pipeline(nested_streams, module_class="DualPipeVModule", accumulation=5),
+    ],
+    ids=["large", "nested", "frozen", "sliced", "dual"],
+)
+def test_the_route_of_gpu_tensors_gives_the_same_bits(pipeline, monkeypatch):
+    """CPU tensors stand in for them: they travel behind the frames, on the job's own group."""
+    fixture = pipeline.fixture("route", runs_on=">=0.19.8" if pipeline.module_class == "DualPipeVModule" else "")
+    in_frames = assert_right(DEEPSPEED, fixture)
+    monkeypatch.setattr(DistributedTransport, "is_on_host", lambda self, tensor: False)
+    assert assert_right(DEEPSPEED, fixture).digests == in_frames.digests
 
 
 def masked():

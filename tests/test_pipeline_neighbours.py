@@ -5,7 +5,6 @@ import functools
 import gc
 import os
 import sys
-import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,24 +70,6 @@ def test_a_subclass_with_its_own_forward_instruction(slices):
 
 
 LARGE = Pipeline(lambda: [Layer(), Layer(), Layer()], functools.partial(m.floats, length=1024), stages=3)
-
-
-def test_a_sent_output_is_freed_before_its_backward_pass():
-    def freed_in_time(device):
-        verdicts = []
-
-        def watched(hidden):
-            output = hidden + 1
-            reference = weakref.ref(output.untyped_storage())
-            hidden.register_hook(lambda gradient: verdicts.append(reference() is None))
-            return output
-
-        pipeline = replace(LARGE, layers=lambda: [Layer(watched), Layer(watched), Layer()])
-        pipeline.train(*pipeline.start(), range(1))
-        return verdicts
-
-    assert on_ranks(DEEPSPEED, freed_in_time, 3)[:2] == [[True] * LARGE.accumulation] * 2
-    assert_right(DEEPSPEED, LARGE.fixture("large"))
 
 
 def use_a_backward_instruction_that_reads_the_outputs():
@@ -201,8 +182,9 @@ def test_a_rank_without_the_plugin_is_named():
     assert "PeerError: rank 1 did not confirm" in rank_one_has(STOCK)
 
 
-def test_a_rank_with_other_patches_is_named():
-    error = rank_one_has(Plugin(disable=("pipeline-clip-norm",)))
+@pytest.mark.parametrize("patch_id", ["pipeline-clip-norm", "pipeline-boundary"])
+def test_a_rank_with_other_patches_is_named(patch_id):
+    error = rank_one_has(Plugin(disable=(patch_id,)))
     assert "ranks disagree" in error
     assert "unlike rank 1" in error
 

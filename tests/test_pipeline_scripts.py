@@ -101,6 +101,11 @@ def test_a_destroyed_engine_still_trains_as_on_stock():
     assert_right_with(replace(PLAIN, with_engine=lambda step, engine: engine.destroy()).run)
 
 
+def test_patches_turned_off_and_on_between_steps():
+    pipeline = replace(PLAIN, steps=3, with_engine=lambda step, engine: (ds_gradfix.revert(), ds_gradfix.apply()))
+    assert_right_with(pipeline.run)
+
+
 def test_two_engines_take_turns():
     def run(device):
         started = [PLAIN.start(), PLAIN.start()]

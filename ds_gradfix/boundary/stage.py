@@ -47,8 +47,16 @@ class Seeds(NamedTuple):
 
 
 class _Link(NamedTuple):
+    peer: int
     outbox: Outbox
     inbox: Inbox
+
+
+class _Send(NamedTuple):
+    link: _Link
+    description: Description
+    tensors: list[torch.Tensor]
+    gets_a_reply: bool
 
 
 def _twins(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -78,8 +86,8 @@ class Stage:
         self._links: dict[int, _Link] = {}
         self._arrivals: dict[Hashable, Arrival] = {}
         self._awaiting_gradients: dict[Hashable, list[torch.Tensor]] = {}
-        self._sends: list[tuple[int, Description, list[torch.Tensor]]] = []
-        self._receives: list[tuple[int, Slices | None, Callable[[Packing, list[torch.Tensor]], None]]] = []
+        self._sends: list[_Send] = []
+        self._receives: list[tuple[_Link, Slices | None, Callable[[Packing, list[torch.Tensor]], None]]] = []
 
     def expect_activations(self, peer: int, count: int) -> None:
         self._link(peer).inbox.expect(count)
@@ -90,8 +98,6 @@ class Stage:
         """Without `keep_data`, or if it goes as a slice, the first tensor may come back in `Seeds` without values."""
         skeleton, tensors = take_apart(value, self.name)
         needs, twins = self._await_gradients(key, tensors), _twins(tensors)
-        if any(needs):
-            self._link(peer).inbox.expect(1)
         is_sliced = self._queue_send(peer, skeleton, tensors, needs, twins, slices)
         # Twins are left alone, since a further node would change the order in which their gradients are added.
         if (is_sliced or (not keep_data and not twins and _leads_with_a_large_float(skeleton, tensors))) and needs[0]:
@@ -104,7 +110,7 @@ class Stage:
             needs = [spec.requires_grad for spec in packing.description.tensors]
             deliver(self._arrive(key, packing.build, tensors, needs, packing.description.twins))
 
-        self._receives.append((peer, slices, arrive))
+        self._receives.append((self._link(peer), slices, arrive))
 
     def send_gradients(self, key: Hashable, peer: int, slices: Slices | None = None) -> None:
         gradients = self._gradients_of(key)
@@ -115,11 +121,12 @@ class Stage:
     def receive_gradients(
         self, key: Hashable, peer: int, deliver: Callable[[Seeds], None], slices: Slices | None = None
     ) -> None:
+        def arrive(packing: Packing, tensors: list[torch.Tensor]) -> None:
+            deliver(self._seeds(outputs, packing.build(iter(tensors))))
+
         outputs = self._awaiting_gradients.pop(key)
         if outputs:
-            self._receives.append(
-                (peer, slices, lambda packing, tensors: deliver(self._seeds(outputs, packing.build(iter(tensors)))))
-            )
+            self._receives.append((self._link(peer), slices, arrive))
         else:
             deliver(Seeds([], []))
 
@@ -139,30 +146,35 @@ class Stage:
         if not sends and not receives:
             return
         self._sends, self._receives, self.has_moved_data = [], [], True
-        transfers = []
-        for peer, _, _ in sends:
-            self._link(peer).outbox.settle()
-        for peer, description, tensors in sends:
-            messages = self._link(peer).outbox.send(description, tensors, device)
-            transfers += [Transfer(True, peer, message) for message in messages]
-        incoming = []
-        for peer, _, _ in receives:
-            packing, body = self._link(peer).inbox.receive()
+        transfers, incoming = [], []
+        for send in sends:
+            send.link.outbox.settle()
+        for link, description, tensors, _ in sends:
+            for message in link.outbox.send(description, tensors, device):
+                transfers.append(Transfer(True, link.peer, message))
+        for send in sends:  # last, since a neighbour may be waiting for the frames
+            if send.gets_a_reply:
+                send.link.inbox.expect(1)
+        for link, _, _ in receives:
+            packing, body = link.inbox.receive()
             tensors, buffers = packing.allocate(body, device)
-            transfers += [Transfer(False, peer, buffer) for buffer in buffers]
+            for buffer in buffers:
+                transfers.append(Transfer(False, link.peer, buffer))
             incoming.append((packing, tensors, buffers))
         if transfers:
             self._transport.move(transfers, together)
-        for (peer, slices, deliver), (packing, tensors, buffers) in zip(receives, incoming):
+        for (link, slices, deliver), (packing, tensors, buffers) in zip(receives, incoming):
             packing.unpack(tensors, buffers)
             if packing.description.whole_shape is not None:
                 if slices is None:
-                    raise BoundaryError(f"rank {peer} sent a slice of a tensor, but {self.name} is not partitioned")
+                    raise BoundaryError(
+                        f"rank {link.peer} sent a slice of a tensor, but {self.name} is not partitioned"
+                    )
                 tensors[0] = slices.join(tensors[0], packing.description.whole_shape)
             deliver(packing, tensors)
         # Free the sent frames before the next pass. Waiting right after the send could deadlock; waiting here cannot.
-        for peer, _, _ in receives:
-            self._link(peer).outbox.settle()
+        for link, _, _ in receives:
+            link.outbox.settle()
 
     def finish(self) -> None:
         """At the end of a schedule: let the last frames leave."""
@@ -180,6 +192,7 @@ class Stage:
     def _link(self, peer: int) -> _Link:
         if peer not in self._links:
             self._links[peer] = _Link(
+                peer,
                 Outbox(functools.partial(self._transport.send_frame, peer), self.name),
                 Inbox(functools.partial(self._transport.receive_frame, peer), f"rank {peer}"),
             )
@@ -202,14 +215,18 @@ class Stage:
         return arrival
 
     def _gradients_of(self, key: Hashable) -> tuple[torch.Tensor | None, ...]:
-        gradients = (leaf.grad for leaf in self._arrivals.pop(key).differentiable)
-        return tuple(grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients)
+        gradients = [leaf.grad for leaf in self._arrivals.pop(key).differentiable]
+        return tuple([grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients])
 
     def _seeds(self, outputs: list[torch.Tensor], gradients: Any) -> Seeds:
-        if len(gradients) == len(outputs):
-            pairs = [(output, gradient) for output, gradient in zip(outputs, gradients) if gradient is not None]
-            if all(output.shape == gradient.shape for output, gradient in pairs):
-                return Seeds([output for output, _ in pairs], [gradient for _, gradient in pairs])
+        seeds, fit = Seeds([], []), len(gradients) == len(outputs)
+        for output, gradient in zip(outputs, gradients):
+            if gradient is not None:
+                fit &= output.shape == gradient.shape
+                seeds.outputs.append(output)
+                seeds.gradients.append(gradient)
+        if fit:
+            return seeds
         raise BoundaryError(f"{self.name} got gradients that do not fit its outputs: the stages' schedules disagree")
 
     def _queue_send(
@@ -225,11 +242,11 @@ class Stage:
         part = slices.cut(tensors[0]) if slices is not None and _leads_with_a_float(skeleton, tensors) else None
         whole_shape = None if part is None else tuple(tensors[0].shape)
         payload = tensors if part is None else [part, *tensors[1:]]
-        specs = tuple(
-            TensorSpec(
-                tensor.dtype, tuple(tensor.shape), memory_order(tensor), need, self._transport.is_on_host(tensor)
-            )
+        is_on_host = self._transport.is_on_host
+        specs = [
+            TensorSpec(tensor.dtype, tuple(tensor.shape), memory_order(tensor), need, is_on_host(tensor))
             for tensor, need in zip(payload, needs)
-        )
-        self._sends.append((peer, Description(skeleton, specs, twins, whole_shape), payload))
+        ]
+        description = Description(skeleton, tuple(specs), twins, whole_shape)
+        self._sends.append(_Send(self._link(peer), description, payload, gets_a_reply=True in needs))
         return part is not None

@@ -26,6 +26,10 @@ class Grid(Protocol):
     def get_model_parallel_group(self) -> torch.distributed.ProcessGroup: ...
 
 
+class EngineTimers(Protocol):
+    backward_timers: list[str]
+
+
 class PipelineModule(Protocol):
     num_stages: int
     forward_funcs: list[Callable[..., Any]]
@@ -48,6 +52,7 @@ class PipelineEngine(Engine, Protocol):
     is_pipe_partitioned: bool
     is_grad_partitioned: bool
     using_bf16_optimizer: bool
+    engine_timers: EngineTimers
     _INSTRUCTION_MAP: InstructionTable
 
     def is_first_stage(self) -> bool: ...

@@ -13,6 +13,10 @@ def _probe() -> None:
     seams.START_TIMERS.expect(takes=["timer_names"])
 
 
+def _times_backward_passes(engine: PipelineEngine) -> bool:
+    return bool(engine.engine_timers.backward_timers)
+
+
 def _only_those_that_are_stopped(original: Original, engine: PipelineEngine, timer_names: list[str]) -> None:
     stopped = [name for name in timer_names if not getattr(engine.timers(name), "started_", False)]
     if stopped != timer_names:
@@ -27,5 +31,5 @@ PATCH = Patch(
     configs=({"zero_stage": (0, 1)},),
     only_if="the model is a PipelineModule with two or more stages, and wall_clock_breakdown is on",
     probe=_probe,
-    handlers=(Handler(seams.START_TIMERS, _only_those_that_are_stopped),),
+    handlers=(Handler(seams.START_TIMERS, _only_those_that_are_stopped, concerns=_times_backward_passes),),
 )
