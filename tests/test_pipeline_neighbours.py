@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -186,7 +187,8 @@ def test_a_rank_without_the_plugin_is_named():
 def test_a_rank_with_other_patches_is_named(patch_id):
     error = rank_one_has(Plugin(disable=(patch_id,)))
     assert "ranks disagree" in error
-    assert "unlike rank 1" in error
+    assert "rank 1" in error
+    assert patch_id in error
 
 
 def test_every_stage_learns_why_one_could_not_send():
@@ -340,6 +342,7 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_shapes():
         for steps in (range(200), range(200, 1000)):
             pipeline.train(engine, layers, steps)
             engine.timers.timers.clear()  # DeepSpeed keeps a record of each step until it prints
+            time.sleep(0.2)  # a thread of gloo's may still hold the loss that DeepSpeed has just broadcast
             gc.collect()
             tensors = sum(isinstance(x, torch.Tensor) for x in gc.get_objects() if type(x).__module__ == "torch")
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
