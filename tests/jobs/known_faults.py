@@ -54,10 +54,12 @@ KNOWN_FAULTS = [
         Job(Config(1, precision="fp16", fp32_sums=True), Model(returns="object"), ((Action("rival"),),)),
     ),
     KnownFault(
-        "ZeRO-1 with fp32 sums counts a pass twice if another follows it before the step",
+        "ZeRO-1 with fp32 sums miscounts two backward calls that have no forward call between them",
         ">=0.19.8",
-        lambda job: job._replace(loop="engine") if job.sums_in_fp32_under_zero1 and job.accumulates_by_hand else job,
-        Job(Config(1, ranks=2, precision="fp16", fp32_sums=True, micro_batches=2), loop="by hand"),
+        lambda job: (
+            job._replace(loop="by hand") if job.sums_in_fp32_under_zero1 and job.loop == "forwards first" else job
+        ),
+        Job(Config(1, ranks=2, precision="fp16", fp32_sums=True, micro_batches=2), loop="forwards first"),
     ),
     KnownFault(
         "a loop that clears only the gradients that are not None does not reach ZeRO's sums",

@@ -10,7 +10,7 @@ from typing import Any
 
 from .....errors import GradfixError
 from .....registry import Field, Original
-from .....views.engine import Engine
+from .....views.engine import Engine, is_enabled
 from . import PATCH
 
 UNAIDED = Field(PATCH.id, lambda engine: True)
@@ -22,7 +22,7 @@ def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
     UNAIDED.drop(engine)
     needs = {
         "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
-        "given the loss scale": engine.fp16_enabled() or engine.amp_enabled() or _has_autocast_scaler(engine),
+        "given the loss scale": _scales_losses(engine),
         "averaged over the ranks": engine.dp_world_size > 1 and not will_reduce,
     }
     missing = [what for what, is_needed in needs.items() if is_needed]
@@ -34,8 +34,9 @@ def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
         )
 
 
-def _has_autocast_scaler(engine: Engine) -> bool:
-    return vars(engine).get("torch_autocast_z0_gradscaler") is not None
+def _scales_losses(engine: Engine) -> bool:
+    has_autocast_scaler = vars(engine).get("torch_autocast_z0_gradscaler") is not None
+    return engine.fp16_enabled() or is_enabled(engine, "amp_enabled", False) or has_autocast_scaler
 
 
 def before_own_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
