@@ -85,10 +85,10 @@ def test_a_script_can_go_on_after_an_error_that_leaves_the_stages_in_step(fail):
 
 def test_a_destroyed_engine_leaves_no_more_than_on_stock():
     def leftovers(device):
-        engines = []
+        engines, pipeline = [], replace(PLAIN, config=m.ZERO1)  # without ZeRO, stock 0.18.4 crashes
         for _ in range(2):
-            engine, layers = PLAIN.start()
-            PLAIN.train(engine, layers, range(1))
+            engine, layers = pipeline.start()
+            pipeline.train(engine, layers, range(1))
             engine.destroy()
             engines.append(engine)
         dist.barrier()
