@@ -85,10 +85,10 @@ def test_a_script_can_go_on_after_an_error_that_leaves_the_stages_in_step(fail):
 
 def test_a_destroyed_engine_leaves_no_more_than_on_stock():
     def leftovers(device):
-        engines = []
+        engines, pipeline = [], replace(PLAIN, config=m.ZERO1)  # without ZeRO, stock 0.18.4 crashes
         for _ in range(2):
-            engine, layers = PLAIN.start()
-            PLAIN.train(engine, layers, range(1))
+            engine, layers = pipeline.start()
+            pipeline.train(engine, layers, range(1))
             engine.destroy()
             engines.append(engine)
         dist.barrier()
@@ -99,6 +99,11 @@ def test_a_destroyed_engine_leaves_no_more_than_on_stock():
 
 def test_a_destroyed_engine_still_trains_as_on_stock():
     assert_right_with(replace(PLAIN, with_engine=lambda step, engine: engine.destroy()).run)
+
+
+def test_patches_turned_off_and_on_between_steps():
+    pipeline = replace(PLAIN, steps=3, with_engine=lambda step, engine: (ds_gradfix.revert(), ds_gradfix.apply()))
+    assert_right_with(pipeline.run)
 
 
 def test_two_engines_take_turns():
