@@ -115,12 +115,3 @@ def expect(
     if surprises:
         raise Unrecognised(f"{owner.__name__}.{name} {surprises[0]}")
     return getattr(owner, name)
-
-
-# TEMPORARY, for patches that still have their own `install`.
-def words(function: Any) -> set[str]:
-    return words_of(f for f in layers(function) if hasattr(f, "__code__") and not home_of(f).startswith("ds_gradfix."))
-
-
-def parameters(function: Any) -> list[str]:
-    return parameters_of(f for f in layers(function) if isinstance(f, FunctionType))
