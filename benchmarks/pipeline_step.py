@@ -133,7 +133,6 @@ def ratios(entries: list[tuple[str, Workload]], duration: float) -> tuple[float,
 
 def traffic(step: Step) -> tuple[int, int]:
     """The point-to-point messages and bytes that this rank sends in a step, once it is under way."""
-    step()
     sizes: list[int] = []
 
     def counted(send: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +144,8 @@ def traffic(step: Step) -> tuple[int, int]:
     DistributedTransport.send_frame = lambda self, peer, frame: counted(
         functools.partial(send_frame, self, peer), frame
     )
+    step()
+    sizes.clear()
     step()
     return len(sizes), sum(sizes)
 

@@ -74,7 +74,9 @@ def test_what_is_reported(name):
     pipeline, wanted = JOBS[name]
     if name == "integer_before_float" and not SHARED_BUFFERS.exists():
         pytest.skip("this release gives gradients buffers of their own")
-    fixture = pipeline.fixture(name)
+    fixture = pipeline.fixture(name, runs_on=">=0.15.4" if name == "tied_fp32_sums" else "")
+    if obstacle := fixture.obstacle(DEEPSPEED):
+        pytest.skip(obstacle)
     reports, logs = zip(*on_ranks(DEEPSPEED, functools.partial(what_happened, pipeline), fixture.ranks))
     acted, log = set().union(*reports), "\n".join(line for lines in logs for line in lines)
     said = {
