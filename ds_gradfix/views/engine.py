@@ -21,6 +21,7 @@ class Engine(Protocol):
     pipeline_parallelism: bool
     micro_steps: int
     enable_backward_allreduce: bool
+    _is_gradient_accumulation_boundary: bool | None  # as the script has set it
     communication_data_type: torch.dtype
     timers: Callable[[str], Any]
 
@@ -59,6 +60,12 @@ class OutputHookManager(Protocol):
     preprocess_done: bool
     preprocess_once_fn: Callable[[], None]
     preprocess_per_tensor_fn: Callable[[torch.Tensor], torch.Tensor] | None
+
+
+def is_enabled(engine: Engine, method: str, default: bool) -> bool:
+    """For a setting that only some releases have. Asking the engine itself for a name that it lacks is slow."""
+    ask = getattr(type(engine), method, None)
+    return default if ask is None else bool(ask(engine))
 
 
 def engine_of(manager: OutputHookManager) -> Engine | None:
