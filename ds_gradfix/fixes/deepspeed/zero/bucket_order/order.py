@@ -42,7 +42,7 @@ class BucketOrder:
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, i)
-        elif param is self.due and param.grad is not None and TILED not in param.__dict__:
+        elif param.grad is not None and TILED not in param.__dict__ and param is self.due:
             # Nearly every gradient of a job comes this way, and the host may set the pace.
             number = self.order[self.turn]
             self.arrived[number], self.sent[number] = None, True
