@@ -74,9 +74,10 @@ HARD_JOBS = {
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),
     "slow_rank": Job(
-        Config(stage=3, ranks=2, bucket=10),
-        Model(route="abc", route_varies="micro-batch"),
-        steps=((), (), (), (Action("stall"),), (Action("stall"),)),
+        Config(stage=3, ranks=2, bucket=10, persistent=True),
+        Model(route="ab", route_varies="micro-batch"),
+        steps=((), (), (), (Action("stall"),)),
+        seed=120,  # the last step is the first to leave the order that DeepSpeed has recorded
     ),
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }

@@ -22,11 +22,20 @@ def _without_an_unseen_inner_clear(job):
     return _clearing_on_the_engine(job, "inner optimizer") if gradients_rest_in_grad else job
 
 
-def _with_finished_passes(job):
+def _has_bf16_optimizer(job):
     config = job.config
-    has_bf16_optimizer = config.precision == "bf16" and (
+    return config.precision == "bf16" and (
         (job.sums_in_fp32_under_zero1 and not config.offload) or (config.stage == 0 and release_is("<0.17.6"))
     )
+
+
+def _with_one_gradient_a_pass(job):
+    is_exposed = _has_bf16_optimizer(job) and job.model.checkpoint == "reentrant"
+    return job.with_model(checkpoint="not reentrant") if is_exposed else job
+
+
+def _with_finished_passes(job):
+    has_bf16_optimizer = _has_bf16_optimizer(job)
     if not (has_bf16_optimizer or job.sums_in_fp32_under_zero1):
         return job
     unfinished = ["fail"] * has_bf16_optimizer + ["probe", "rival"] * release_is("<0.18.3")
@@ -41,6 +50,12 @@ def _with_clears_at_the_boundary(job):
 
 
 KNOWN_FAULTS = [
+    KnownFault(
+        "BF16_Optimizer counts a gradient again when another reentrant checkpoint adds to it",
+        ">=0.16.5,<0.17.1",  # where immediate_grad_update is the default
+        _with_one_gradient_a_pass,
+        Job(Config(stage=0, precision="bf16"), Model(checkpoint="reentrant", route="aba")),
+    ),
     KnownFault(
         "after set_gradient_accumulation_boundary(False), zero_grad does not reach ZeRO's sums",
         ">=0.18.3",  # before that, the only passes that end there are the micro-batches themselves
