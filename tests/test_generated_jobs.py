@@ -104,6 +104,8 @@ def test_jobs_that_drawing_seldom_reaches(name):
 
 @pytest.mark.parametrize("leaf", ["dict", "never called"])
 def test_a_leaf_that_would_not_be_trained_is_refused(leaf):
+    if leaf == "dict" and release_is("<0.18.0"):
+        pytest.skip("these releases hook the leaf's inputs")
     assert assert_no_harm(Job(Config(stage=3), Model(leaf=leaf))) == ("wrong", "error")
 
 

@@ -52,7 +52,8 @@ def model_from(pick, config):
 def action_from(pick, config):
     kinds = ["drop", "drop", "freeze", "freeze", "fail", "fail", "rival", "probe", "poison", "thaw", "clear"]
     kinds += ["evaluate", "stall", "resume", "restart"]
-    if config.precision == "fp16 dynamic" or (config.fp32_sums and config.precision == "bf16" and config.stage == 1):
+    has_bf16_optimizer = config.fp32_sums and config.precision == "bf16" and config.stage == 1 and not config.offload
+    if config.precision == "fp16 dynamic" or has_bf16_optimizer:
         kinds += ["overflow"] * 4  # the configs that skip such a step
     kind = pick(*kinds)
     # With offload, the inner optimizer's zero_grad would take away the host's buffer.
