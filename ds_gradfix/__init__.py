@@ -5,7 +5,8 @@ Importing this package turns the default patches on, before or after the framewo
 
 from .activation import apply, revert, status, switch_on
 from .auditing import audit
-from .errors import BoundaryError, GradfixError, PatchError, PeerError, SettingsError
+from .checking import check
+from .errors import BoundaryError, GradfixError, MismatchError, PatchError, PeerError, SettingsError
 from .registry import PatchStatus, State
 from .registry.activity import report
 
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BoundaryError",
     "GradfixError",
+    "MismatchError",
     "PatchError",
     "PatchStatus",
     "PeerError",
@@ -20,6 +22,7 @@ __all__ = [
     "State",
     "apply",
     "audit",
+    "check",
     "report",
     "revert",
     "status",

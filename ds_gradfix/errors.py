@@ -17,5 +17,9 @@ class PeerError(GradfixError):
     """Another rank lacks the plugin, disagrees with this one, or has failed."""
 
 
+class MismatchError(GradfixError):
+    """A check that was told to raise has found wrong gradients or weights."""
+
+
 class BoundaryError(GradfixError):
     """A value cannot cross between pipeline stages."""

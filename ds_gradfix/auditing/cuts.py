@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 from typing import Any, Iterable, Iterator, Mapping
 
 import torch
@@ -27,18 +28,31 @@ class _Side:
 @dataclasses.dataclass
 class _Calls:
     with_autograd: bool = False
+    in_dead_checkpoint: bool = False
     inputs: _Side = dataclasses.field(default_factory=_Side)
     outputs: _Side = dataclasses.field(default_factory=_Side)
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth < _DEEPEST_NESTING:
         if dataclasses.is_dataclass(value):
             value = getattr(value, "__dict__", None)
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ():
-            yield from _tensors(item, depth + 1)
+            yield from tensors_in(item, depth + 1)
+
+
+def _is_in_dead_checkpoint() -> bool:
+    """Whether this runs in a reentrant checkpoint that backward will never come to, as no input needs a gradient."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            context = frame.f_locals["ctx"]
+            if "Checkpoint" in type(context).__name__:
+                return not any(context.needs_input_grad)
+        frame = frame.f_back
+    return False
 
 
 def _parent(name: str) -> str:
@@ -66,9 +80,11 @@ class Cuts:
             calls.with_autograd = self.ran_with_autograd = True
             self._observe(calls.inputs, (args, kwargs))
             self._observe(calls.outputs, output)
+        elif module.training and not calls.with_autograd and not calls.in_dead_checkpoint:
+            calls.in_dead_checkpoint = _is_in_dead_checkpoint()
 
     def _observe(self, side: _Side, value: Any) -> None:
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             self.saw_fp16 |= tensor.dtype is torch.float16
             side.has_tensors = True
             side.has_graph |= tensor.requires_grad
@@ -79,6 +95,10 @@ class Cuts:
     def end_step(self) -> None:
         self._tensor_hooks.remove()
         self.ran_with_autograd = False
+
+    def is_lost_in_checkpoint(self, parameter: str) -> bool:
+        calls = self._calls.get(_parent(parameter))
+        return calls is not None and calls.in_dead_checkpoint and not calls.with_autograd
 
     def explain(self, parameters: Iterable[str]) -> dict[str, tuple[str | None, str]]:
         """For each: the module that keeps gradients from it, if one is known, and how it does."""

@@ -26,19 +26,19 @@ def lines(findings: Sequence[Finding], steps: int) -> list[str]:
     for problem, by_cause in by_problem.items():
         rank, stage = findings[0].rank, findings[0].stage
         where = f"rank {rank}" if stage is None else f"rank {rank}, stage {stage}"
-        count = _counted(sum(map(len, by_cause.values())), "trainable parameter")
+        count = counted(sum(map(len, by_cause.values())), "trainable parameter")
         causes = list(by_cause.items())
-        details = [_listed(names) + (f": {cause}" if cause else "") for cause, names in causes[:_MOST_CAUSES]]
+        details = [listed(names) + (f": {cause}" if cause else "") for cause, names in causes[:_MOST_CAUSES]]
         if rest := [name for _, names in causes[_MOST_CAUSES:] for name in names]:
-            details.append(f"{_listed(rest)}: other causes")
-        said.append("\n  ".join([f"audit, {where}: {count} got {problem} in {_counted(steps, 'step')}", *details]))
+            details.append(f"{listed(rest)}: other causes")
+        said.append("\n  ".join([f"audit, {where}: {count} got {problem} in {counted(steps, 'step')}", *details]))
     return said
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more

@@ -17,7 +17,10 @@ def peak(tensor: Any) -> torch.Tensor | None:
     if tensor is None or tensor.is_meta or not tensor.numel():
         return None
     values = tensor.detach()._values() if tensor.is_sparse else tensor.detach()
-    return values.abs().max() if values.numel() else values.new_zeros(())
+    if not values.numel():
+        return values.new_zeros(())
+    least, most = torch.aminmax(torch.view_as_real(values.resolve_conj()) if values.is_complex() else values)
+    return torch.maximum(-least, most)  # without the copy that `abs` would make
 
 
 def _to_host(peaks: Mapping[str, torch.Tensor | None]) -> dict[str, float]:
@@ -69,7 +72,8 @@ class Gradients:
         value = peak(_stored(parameter) if getattr(parameter, "grad_added_to_main_grad", False) else grad)
         if value is not None:
             self._latest[name] = value
-            self._largest[name] = torch.maximum(self._largest.get(name, value).to(value.device), value)
+            largest = self._largest.get(name)
+            self._largest[name] = value if largest is None else torch.maximum(largest.to(value.device), value)
 
     @property
     def arrived(self) -> bool:

@@ -29,7 +29,13 @@ class Hooks:
     """Observers only: whatever they return is dropped."""
 
     def __init__(self) -> None:
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle | Hooks] = []
+
+    def child(self) -> Hooks:
+        """Hooks that can be removed on their own, and are removed with these."""
+        child = Hooks()
+        self._handles.append(child)
+        return child
 
     def before_forward(self, module: nn.Module, observe: Callable[..., None]) -> None:
         if not isinstance(module, torch.jit.ScriptModule):
@@ -46,6 +52,14 @@ class Hooks:
                 observe(grad)
 
         self._handles.append(tensor.register_hook(hook))
+
+    def before_node(self, node: Any, observe: Callable[..., None]) -> None:
+        """`observe` gets the gradients of the node's outputs, after all hooks on those tensors."""
+        self._handles.append(node.register_prehook(Observer(observe)))
+
+    def after_node(self, node: Any, observe: Callable[..., None]) -> None:
+        """`observe` gets the gradients of the node's inputs, and those of its outputs."""
+        self._handles.append(node.register_hook(Observer(observe)))
 
     def remove(self) -> None:
         while self._handles:

@@ -6,7 +6,7 @@ import atexit
 import logging
 import math
 import sys
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -36,7 +36,10 @@ def start(model: Any, steps: int) -> Audit:
 class Audit:
     """`findings` fills as verdicts are reached, and is complete once `finished`. Also a context manager."""
 
-    def __init__(self, model: Any, roots: dict[str, torch.nn.Module], steps: int) -> None:
+    def __init__(
+        self, model: Any, roots: dict[str, torch.nn.Module], steps: int, say: Callable[[str], None] | None = None
+    ) -> None:
+        self._say = say or log.say
         self.findings: list[Finding] = []
         self.finished = False
         self._key, self._wanted = tuple(map(id, roots.values())), steps
@@ -64,9 +67,13 @@ class Audit:
             self._end_step_if_begun(Step())
         if not self.finished:
             if not self._steps:
-                log.say(f"audit, rank {self._rank}: ended before it had seen a training step, so nothing was checked")
+                self._say(f"audit, rank {self._rank}: ended before it had seen a training step, so nothing was checked")
             self._conclude(judge_zeros=self._settled_steps > 0)
         return self.findings
+
+    def is_lost_in_checkpoint(self, parameter: str) -> bool:
+        """Whether it ran only in reentrant checkpoints whose inputs need no gradient, which nobody does on purpose."""
+        return self._cuts.is_lost_in_checkpoint(parameter)
 
     def __enter__(self) -> Audit:
         return self
@@ -159,7 +166,7 @@ class Audit:
         ]
         self.findings += found
         for line in lines(found, steps):
-            log.say(line)
+            self._say(line)
 
     def _detach(self) -> None:
         if not self.finished:
@@ -168,4 +175,5 @@ class Audit:
             self._cuts.end_step()
             self._edits.undo()
             atexit.unregister(self._at_exit)
-            del _running[self._key]
+            if _running.get(self._key) is self:
+                del _running[self._key]

@@ -1,0 +1,108 @@
+"""The check's view of a DeepSpeed engine or pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from ...auditing.hooks import Hooks, Observer
+from ...registry import Edits
+from ...views.layout import Holding, Layout
+from ...views.layout import deepspeed as layouts
+from ...views.layout.deepspeed_masters import Optimizers
+from ...views.optimizers import loss_scale_of
+from ..judging.evidence import Rules
+from ..ledger import Ledger
+from .passes import EnginePasses
+from .pipeline import PipelinePasses
+from .script import Script
+
+
+class DeepSpeedJob:
+    def __init__(self, engine: Any) -> None:
+        self.model = self._engine = engine
+        self._script: Script | None = None
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self._engine.global_steps)
+
+    @functools.cached_property
+    def _optimizers(self) -> Optimizers:
+        return Optimizers(self._engine)
+
+    def ranks(self) -> dist.ProcessGroup | None:
+        return layouts.ranks_of(self._engine)
+
+    def stages(self) -> int:
+        return layouts.stage_count(self._engine) if self._engine.pipeline_parallelism else 1
+
+    def layout(self) -> Layout:
+        return layouts.layout_of(self._engine, self._optimizers)
+
+    def rules(self) -> Rules:
+        engine, scaler = self._engine, self._grad_scaler()
+        scale = scaler.get_scale() if scaler else loss_scale_of(engine.optimizer) if engine.fp16_enabled() else 1.0
+        clip, is_dynamic = float(engine.gradient_clipping() or 0), engine.fp16_enabled() and engine.dynamic_loss_scale()
+        return Rules(self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), bool(scaler or is_dynamic))
+
+    def _grad_scaler(self) -> Any:
+        """PyTorch's, which torch_autocast uses."""
+        without_zero = vars(self._engine).get("torch_autocast_z0_gradscaler")
+        return without_zero or getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
+
+    def follow_steps(self, edits: Edits, around_step: Callable[..., Any], on_end: Callable[[], object]) -> None:
+        def destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            on_end()
+            return original(*args, **kwargs)
+
+        edits.wrap(self._engine, "_take_model_step", around_step)
+        edits.wrap(self._engine, "destroy", destroy)
+
+    def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:
+        if self.stages() > 1:
+            PipelinePasses(self._engine, ledger).install(hooks, edits)
+        else:
+            self._script = Script(self._engine, self._optimizers, ledger)
+            self._script.install(edits, at_step_start)
+            EnginePasses(self._engine, ledger, self._script).install(hooks, edits)
+
+    @contextlib.contextmanager
+    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> Iterator[None]:
+        unread: dict[int, Holding] = {}
+        with ledger.doubts:
+            unread.update((id(holding.tensor), holding) for holding in ledger.layout.masters())
+
+        def before_inner_step(optimizer: Any, args: Any, options: dict[str, Any]) -> None:
+            """ZeRO steps its groups one after another, and has only the current one's gradients ready."""
+            stepping = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
+            masters = [unread.pop(key) for key in stepping if key in unread]
+            with ledger.doubts:
+                if masters and not getattr(optimizer, "found_inf", False):  # how GradScaler has a fused optimizer skip
+                    ledger.consumed.read(masters, clips, _pending_factor(optimizer, options))
+                    ledger.consumed.count_in_norm(ledger.layout.only_clipped() if clips else ())
+            if masters and not unread and self._grad_scaler() is None:  # which each rank may skip for itself
+                on_ready()
+
+        # Registered now, so as to come after the script's own hooks.
+        handles = [each.register_step_pre_hook(Observer(before_inner_step)) for each in self._optimizers.inner]
+        try:
+            with self._script.waiting() if self._script else contextlib.nullcontext():
+                yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def monitor(self, worst_error: float) -> None:
+        if self._engine.monitor.enabled and self._engine.global_rank == 0:
+            self._engine.monitor.write_events([("Train/Samples/gradfix_error", worst_error, self._engine.global_samples)])
+
+
+def _pending_factor(optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> torch.Tensor | float:
+    """Fused optimizers are handed scaled gradients: by GradScaler with a divisor, and by ZeRO-3 with a factor."""
+    divisor = getattr(optimizer, "grad_scale", None)
+    return options.get("grad_scale", 1.0) / (1.0 if divisor is None else divisor)

@@ -1,0 +1,53 @@
+"""The gradient that the script's own loss receives, whatever the framework does to the loss first."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Callable, Sequence
+
+import torch
+
+from ...auditing.hooks import Hooks
+
+
+def has_graph(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.grad_fn is not None and value.layout is torch.strided
+
+
+def as_list(value: Any) -> list[Any]:
+    """Of the roots or gradients that `torch.autograd.backward` takes."""
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def wanted_weight(engine: Any, backward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """Of the loss in `backward(engine, loss, *args, **kwargs)`, whose other parameters differ between releases."""
+    divides = vars(engine).get("scale_wrt_gas")
+    if divides is None:
+        by_position = dict(zip(list(inspect.signature(backward).parameters)[2:], args)) if args else {}
+        divides = {**by_position, **kwargs}.get("scale_wrt_gas", True)
+    return 1 / engine.gradient_accumulation_steps() if divides else 1.0
+
+
+class Loss:
+    """Stands in for the roots of a backward pass, with views that compute nothing."""
+
+    def __init__(self, roots: Sequence[torch.Tensor], given: torch.Tensor | None = None) -> None:
+        """`given` is the gradient that the script passes for the first root."""
+        with torch.enable_grad():
+            self.roots = [root.view_as(root) for root in roots]
+        self._given = given
+        self._received: torch.Tensor | None = None
+        Hooks().on_gradient(self.roots[0], self._receive)
+
+    def _receive(self, gradient: torch.Tensor) -> None:
+        self._received = gradient.detach()
+
+    def factor(self) -> torch.Tensor | None:
+        """What was received, over what was given. None if the pass did not get this far."""
+        received, given = self._received, self._given
+        if received is None:
+            return None
+        if given is None:
+            return received.float().reshape(-1)[0]
+        sizes = [torch.linalg.vector_norm(each.detach(), dtype=torch.float32) for each in (received, given)]
+        return (sizes[0] / sizes[1]).where(sizes[1] > 0, torch.ones_like(sizes[1]))

@@ -1,0 +1,109 @@
+"""Book each backward pass that reaches an engine without a pipeline, however it was started."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any, Callable, Iterator
+
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+from ...auditing.hooks import Hooks
+from ...registry import Edits
+from ..ledger import Ledger
+from .divisions import Divisions
+from .loss import Loss, as_list, has_graph, wanted_weight
+from .script import Script
+
+Original = Callable[..., Any]
+
+
+class EnginePasses:
+    """Wraps the class, since a pass of another engine may reach this one's parameters, as in a GAN."""
+
+    def __init__(self, engine: Any, ledger: Ledger, script: Script) -> None:
+        self._engine, self._ledger, self._script = engine, ledger, script
+        self._divisions = Divisions(ledger)
+        self._thread: int | None = None  # that has a pass open
+        self._may_have_unseen_hooks = True
+        self._loss_scales: dict[tuple[int, int], float] = {}
+
+    def install(self, hooks: Hooks, edits: Edits) -> None:
+        self._divisions.install(edits)
+        self._ledger.produced.on_first_arrival = self._first_arrival
+        hooks.before_forward(self._engine.module, self._before_forward)
+        edits.wrap(DeepSpeedEngine, "backward", self._engine_backward)
+        edits.wrap(torch.autograd, "backward", self._direct_backward)
+        if hasattr(DeepSpeedEngine, "scale"):
+            edits.wrap(DeepSpeedEngine, "scale", self._scale)
+
+    def _before_forward(self, *_: Any) -> None:
+        self._may_have_unseen_hooks = False
+
+    def _first_arrival(self) -> None:
+        if self._thread is None:
+            self._ledger.doubts.add("a backward pass was started in a way that the check does not follow")
+        elif self._may_have_unseen_hooks and self._divisions.exist and self._engine.gradient_accumulation_steps() > 1:
+            self._ledger.doubts.add("a forward pass ran before the check began, or did not call the model")
+        self._may_have_unseen_hooks = False
+
+    def _is_nested(self) -> bool:
+        if self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1:
+            self._ledger.doubts.add("backward passes run on several threads at once")
+        return self._thread is not None
+
+    def _engine_backward(self, original: Original, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_nested() or not has_graph(loss):
+            return original(engine, loss, *args, **kwargs)
+        watched = Loss([loss])
+        with self._pass(watched, wanted_weight(engine, original, args, kwargs)):
+            return original(engine, watched.roots[0], *args, **kwargs)
+
+    def _direct_backward(self, original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        engine, roots = self._engine, as_list(tensors)
+        is_ours_to_weigh = not self._is_nested() and not getattr(engine, "_running_engine_backward", False)
+        if not (is_ours_to_weigh and roots and all(map(has_graph, roots))):
+            return original(tensors, grad_tensors, *args, **kwargs)
+        # Only where DeepSpeed supports the call does it promise to divide. Elsewhere this is plain PyTorch.
+        divides = getattr(engine, "_support_torch_style_backward", False)
+        watched = Loss(roots, (as_list(grad_tensors) or [None])[0])
+        with self._pass(watched, 1 / engine.gradient_accumulation_steps() if divides else 1.0):
+            return original(watched.roots, grad_tensors, *args, **kwargs)
+
+    def _scale(self, original: Original, engine: Any, loss: Any) -> Any:
+        """The script may go on computing with the result, so the loss scale is one more factor in the graph."""
+        scaled = original(engine, loss)
+        with self._ledger.doubts:
+            if scaled is not loss:
+                key = id(engine), engine.global_steps
+                if key not in self._loss_scales:
+                    one = torch.ones((), dtype=torch.float32, device=loss.device, requires_grad=True)
+                    self._loss_scales = {key: original(engine, one * 1).item()}
+                self._divisions.mark_constant(scaled, self._loss_scales[key])
+        return scaled
+
+    @contextlib.contextmanager
+    def _pass(self, loss: Loss, wanted: float) -> Iterator[None]:
+        with self._script.waiting():
+            with self._ledger.doubts:
+                self._ledger.produced.book()  # what arrived unseen has been doubted, and is not this pass's
+                self._ledger.produced.follow_parameters()
+                self._divisions.begin_pass(loss.roots)
+            self._thread, completed = threading.get_ident(), False
+            try:
+                yield
+                completed = True
+            finally:
+                self._thread = None
+                with self._ledger.doubts:
+                    self._book(loss, wanted, completed)
+                self._divisions.end_pass()
+
+    def _book(self, loss: Loss, wanted: float, completed: bool) -> None:
+        ledger, received = self._ledger, loss.factor()
+        if received is not None and ledger.produced.pending:
+            common, shares = self._divisions.factors(loss.roots, right=wanted)
+            received = received.to(ledger.layout.device) * common
+            ledger.note_loss(received, wanted, loss.roots[0].dtype)
+            ledger.produced.book(wanted / ledger.layout.replicas / received, shares, optional=not completed)

@@ -1,0 +1,44 @@
+"""What the check needs of a framework."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Protocol
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+    from ..auditing.hooks import Hooks
+    from ..registry import Edits
+    from ..views.layout import Layout
+    from .judging.evidence import Rules
+    from .ledger import Ledger
+
+
+class Job(Protocol):
+    model: Any  # as `audit` takes it
+    steps_taken: int  # skipped ones included
+
+    def ranks(self) -> dist.ProcessGroup | None:
+        """Those that take the steps together."""
+
+    def stages(self) -> int: ...
+
+    def layout(self) -> Layout:
+        """Raises `UnknownLayout`."""
+
+    def rules(self) -> Rules:
+        """Of the step that is about to be taken."""
+
+    def follow_steps(self, edits: Edits, around_step: Callable[..., Any], on_end: Callable[[], object]) -> None:
+        """Send optimizer steps to `around_step(original, *args, **kwargs)`. Call `on_end` if the job is destroyed."""
+
+    def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:
+        """Book gradients as they are produced. Without `at_step_start`, the script may be in the middle of a step."""
+
+    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> ContextManager[None]:
+        """Around one optimizer step: read what it consumes.
+
+        Calls `on_ready` before the update, if all ranks are sure to know their gradients at one point before it.
+        """
+
+    def monitor(self, worst_error: float) -> None: ...

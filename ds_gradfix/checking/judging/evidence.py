@@ -1,0 +1,151 @@
+"""What all ranks saw of a step, on the host. It takes two collectives, and one more for a pipeline."""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple, Sequence
+
+import torch
+
+from ...views.layout import Holding
+from ..ledger import MOST_LOSS_WEIGHTS, Ledger
+from ..ledger.consumed import ABSENT, LARGEST, held_slots, read_finite
+from ..report import LossWeight
+from ..team import Team
+from .catalogue import Catalogue
+
+
+class Rules(NamedTuple):
+    """What the framework is configured to do in this step."""
+
+    number: int
+    clip: float
+    loss_scale: float
+    accumulation: int
+    skips_overflow: bool
+
+
+class Range(NamedTuple):
+    """The largest and the smallest value that any rank has in each slot. Both are zero where none has one."""
+
+    high: torch.Tensor
+    low: torch.Tensor
+    held: torch.Tensor
+
+    @classmethod
+    def of(cls, maxima: torch.Tensor, negated_minima: torch.Tensor) -> Range:
+        held = maxima != ABSENT
+        return cls(maxima.masked_fill(~held, 0), -negated_minima.masked_fill(~held, 0), held)
+
+
+class Weights(NamedTuple):
+    model: Range
+    masters: Range
+
+
+class Evidence(NamedTuple):
+    page: torch.Tensor  # of produced gradients, summed over the ranks
+    used: Range
+    weights: Weights  # before the update
+    squares: torch.Tensor  # for each entry: of its whole gradient, as the optimizer gets it
+    arrived: torch.Tensor  # for each entry
+    edited: torch.Tensor  # for each entry: the script changed its `.grad`
+    stepped: bool
+    doubted: bool
+    passes: int
+    roundoff: float  # the largest relative error of one operation
+    underflow: float  # the same, absolute
+    loss_weights: list[LossWeight]
+
+
+def roundoff_of(dtypes: Iterable[torch.dtype]) -> float:
+    return float(max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes))) / 2
+
+
+def _underflow_of(dtypes: Iterable[torch.dtype]) -> float:
+    return float(max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes)))
+
+
+def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
+    """Two of this rank's rows: the model's weights, and their master copies."""
+    layout, samples = ledger.layout, ledger.samples
+    rows = torch.stack([samples.row(ABSENT)] * 2)
+    with ledger.doubts:
+        weights: Sequence[Holding] = layout.weights()
+        if layout.gathers_late:
+            weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
+        rows = torch.stack([read_finite(samples, weights), read_finite(samples, layout.masters())])
+    return rows
+
+
+def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:
+    """So that one maximum over the ranks gives the minimum too."""
+    return catalogue.rows_to_compare(torch.cat([rows, rows.neg().masked_fill_(rows == ABSENT, ABSENT)]), ABSENT)
+
+
+def _ranges(maxima: torch.Tensor) -> list[Range]:
+    return list(map(Range.of, *maxima.chunk(2)))
+
+
+def exchange_weights(rows: torch.Tensor, catalogue: Catalogue, team: Team) -> Weights:
+    return Weights(*_ranges(*team.maxima(_both_ways(catalogue, rows))))
+
+
+def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, team: Team) -> Evidence:
+    used, totals = ledger.samples.row(ABSENT), ledger.consumed.squares.new_zeros(4, len(ledger.samples.counts))
+    with ledger.doubts:
+        used, totals = _used(ledger), _totals(ledger)
+    page, totals = team.sums(catalogue.rows_to_add(ledger.produced.page()), catalogue.totals_to_add(totals))
+    rows = _both_ways(catalogue, torch.cat([used[None], weights]))
+    rows, scalars, losses = team.maxima(rows, _scalars(ledger), _loss_weights(ledger))
+    used_range, *weight_ranges = _ranges(rows)
+    squares, elements, arrived, edited = totals
+    stepped, doubted, passes, roundoff, underflow = scalars.tolist()
+    return Evidence(
+        page,
+        used_range,
+        Weights(*weight_ranges),
+        squares / elements.round().clamp(min=1),  # which counts how many ranks hold each element
+        arrived > 0,
+        edited > 0,
+        bool(stepped),
+        bool(doubted),
+        int(passes),
+        roundoff,
+        underflow / rules.loss_scale,
+        [LossWeight(given / rules.loss_scale, wanted) for given, wanted in losses.T.tolist() if wanted != ABSENT],
+    )
+
+
+def _to_device(ledger: Ledger, values: Sequence[object]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu").to(ledger.layout.device, non_blocking=True)
+
+
+def _used(ledger: Ledger) -> torch.Tensor:
+    """A master that was not stepped, or had no gradient, has used zeros."""
+    gradients = ledger.consumed.gradients.nan_to_num(LARGEST, LARGEST, LARGEST)
+    return gradients.masked_fill_(~held_slots(ledger.samples, ledger.layout.masters()), ABSENT)
+
+
+def _totals(ledger: Ledger) -> torch.Tensor:
+    samples = ledger.samples
+    shares = [0.0] * len(samples.counts)
+    for _, pieces in (*ledger.layout.masters(), *ledger.layout.only_clipped()):
+        for piece in pieces:
+            if (index := samples.index_of.get(piece.parameter)) is not None:
+                shares[index] += piece.length / samples.numels[index]
+    arrived = [index in ledger.produced.arrivals for index in range(len(shares))]
+    return torch.cat([ledger.consumed.squares[None], _to_device(ledger, [shares, arrived]), ledger.edited[None].float()])
+
+
+def _scalars(ledger: Ledger) -> torch.Tensor:
+    passes = max(ledger.produced.arrivals.values(), default=0)
+    precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
+    return _to_device(ledger, [ledger.consumed.stepped, bool(ledger.doubts.reasons), passes, *precision])
+
+
+def _loss_weights(ledger: Ledger) -> torch.Tensor:
+    table = torch.full((2, MOST_LOSS_WEIGHTS), ABSENT, dtype=torch.float32, device=ledger.layout.device)
+    if ledger.loss_weights:
+        given, wanted = zip(*ledger.loss_weights)
+        table[:, : len(given)] = torch.stack([torch.stack(given).to(table).nan_to_num(), _to_device(ledger, wanted)])
+    return table

@@ -1,0 +1,152 @@
+"""The judgement of one step."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Iterable, Iterator
+
+import torch
+
+from ..ledger import Ledger
+from ..ledger.produced import SUM
+from ..report import Finding, LossWeight, Report
+from ..team import Team
+from . import boundaries, causes, gradients
+from .catalogue import Catalogue, flags
+from .counterparts import Counterparts
+from .evidence import Evidence, Rules, exchange, exchange_weights, read_weights
+from .weights import WeightJudge
+
+
+@dataclasses.dataclass
+class Judgement:
+    number: int
+    skipped: bool = False  # by the framework, as after an overflow
+    doubt: str = ""  # why the step could not be judged
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    worst_error: float = 0.0
+    loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)
+    gaps: list[str] = dataclasses.field(default_factory=list)
+    tolerance: float = 0.0
+
+    @property
+    def counts(self) -> bool:
+        return not self.skipped and not self.doubt
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        """Keeps the first for each name, which the shards of a parameter share."""
+        by_name = {(each.parameter, each.stage): each for each in reversed([*self.findings, *findings])}
+        self.findings = list(by_name.values())[::-1]
+        self.worst_error = max([self.worst_error, *(each.error for each in self.findings)])
+
+
+class Judge:
+    """Every rank of the team must make the same calls."""
+
+    def __init__(self, ledger: Ledger, team: Team) -> None:
+        self._ledger, self._team = ledger, team
+        self.catalogue = catalogue = Catalogue(ledger, team)
+        self._counterparts = Counterparts(catalogue)
+        self._weights = WeightJudge(catalogue, self._counterparts)
+        self._frozen_at_start = flags(entry.frozen_at_start for entry in catalogue.entries)
+        # For each entry, over the judged steps:
+        self._held, self._arrived, self._seen = torch.zeros(3, len(catalogue.entries), dtype=torch.bool, device="cpu")
+
+    def before_update(self, weights: torch.Tensor, rules: Rules) -> Judgement:
+        """`weights` are what `read_weights` gave when the step began."""
+        ledger, judgement, faults = self._ledger, Judgement(rules.number), []
+        if ledger.relay is not None:
+            faults, scale, all_seen = boundaries.judge(ledger.relay, self._team)
+            ledger.produced.rescale(1.0 if scale is None else scale)
+            judgement.gaps += [] if all_seen else ["what crosses between the pipeline's stages"]
+        evidence = exchange(ledger, weights, rules, self.catalogue, self._team)
+        if not evidence.stepped:
+            return Judgement(rules.number, skipped=True)
+        if evidence.doubted:
+            return Judgement(rules.number, doubt=next(each for of_rank in self._team.gather(ledger.doubts.reasons) for each in of_rank))
+        judgement.loss_weights = evidence.loss_weights
+        judgement.tolerance = gradients.tolerance(evidence, self._team.size)
+        held = self.catalogue.total(evidence.used.held) > 0
+        overflowed = self.catalogue.total(~evidence.page[SUM].isfinite() & evidence.used.held) > 0
+        judgement.add(self._behind(faults, held & (evidence.arrived | ~self._frozen_at_start), rules.number))
+        if overflowed.any() and rules.skips_overflow:
+            judgement.add(self._findings(overflowed, rules.number, math.inf, math.inf, causes.UNSKIPPED))
+        elif evidence.arrived.any() and not overflowed.any():
+            self._compare(judgement, evidence, rules, held)
+        elif not judgement.findings:
+            seen = "gradients that are not finite" if overflowed.any() else "no gradient that the check could see"
+            return Judgement(rules.number, doubt=f"backward produced {seen}")
+        self._held |= held
+        self._arrived |= evidence.arrived
+        return judgement
+
+    def after_update(self, judgement: Judgement, rules: Rules) -> None:
+        weights = exchange_weights(read_weights(self._ledger, after_update=True), self.catalogue, self._team)
+        self._counterparts.learn_from(weights)
+        judgement.add(self._weights.findings(weights, rules.number, judgement.tolerance, after_update=True))
+
+    def enter(self, judgement: Judgement, report: Report) -> None:
+        """Of a step that counts."""
+        report.steps.append(judgement.number)
+        report.findings += judgement.findings
+        report.worst_error = max(report.worst_error, judgement.worst_error)
+        report.loss_weights = judgement.loss_weights
+        for gap in judgement.gaps:
+            report.note(gap)
+        report.parameters = self._names(self._held & (self._arrived | ~self._frozen_at_start))
+        report.outside_optimizer = self._names(self._arrived & ~self._held)
+        seen = set(self._names(self._seen))
+        report.unsampled = [key for key in self._names(self._arrived & self._held) if key not in seen]
+
+    def _names(self, which: torch.Tensor) -> list[tuple[str, int | None]]:
+        entries = itertools.compress(self.catalogue.entries, which.tolist())
+        return list(dict.fromkeys((entry.name, entry.stage) for entry in entries))
+
+    def _compare(self, judgement: Judgement, evidence: Evidence, rules: Rules, held: torch.Tensor) -> None:
+        self._counterparts.learn_from(evidence.weights, evidence.used.high)
+        norm = float((evidence.squares / self._counterparts.copies).sum().sqrt())
+        page = self._counterparts.wanted(evidence)
+        compared = gradients.compare(self.catalogue, evidence, page, norm, rules.clip, judgement.tolerance)
+        judgement.add(self._explained(compared, evidence, rules))
+        if self._ledger.layout.drops_frozen:
+            thawed = evidence.arrived & self._frozen_at_start & ~held
+            judgement.add(self._findings(thawed, rules.number, 0.0, 1.0, causes.THAWED))
+        judgement.add(self._weights.findings(evidence.weights, rules.number, judgement.tolerance, after_update=False))
+        judgement.worst_error = max(judgement.worst_error, float(compared.error.max()))
+        self._seen |= compared.seen
+        if compared.kept_optional:
+            judgement.gaps.append("gradients that were cleared, or whose pass failed, but that DeepSpeed kept")
+
+    def _explained(self, compared: gradients.Comparison, evidence: Evidence, rules: Rules) -> Iterator[Finding]:
+        wrong = compared.wrong.nonzero().flatten().tolist()
+        if not wrong:
+            return
+        used = evidence.used.high
+        unsummed = self._counterparts.deviation(used) > 0.01 * self.catalogue.norm(used)
+        signs = {
+            causes.EDITED: evidence.edited,
+            causes.MISWEIGHTED: compared.misweighted,
+            causes.UNEVEN: compared.uneven,
+            causes.COPIES_UNSUMMED: unsummed,
+        }
+        for number in wrong:
+            entry = self.catalogue.entries[number]
+            ratio, error = float(compared.ratio[number]), float(compared.error[number])
+            cause = next((cause for cause, sign in signs.items() if sign[number]), "")
+            cause = cause or causes.of_shape(ratio, error, rules, self._ledger.layout.replicas, compared.clipped)
+            yield Finding(entry.name, rules.number, ratio, error, cause, entry.stage)
+
+    def _behind(self, faults: list[boundaries.Fault], trained: torch.Tensor, step: int) -> Iterator[Finding]:
+        """A wrong gradient spoils the stages before its boundary, and wrong activations spoil all."""
+        for number in trained.nonzero().flatten().tolist() if faults else ():
+            entry = self.catalogue.entries[number]
+            if met := [fault for fault in faults if fault.of_activations or fault.boundary >= (entry.stage or 0)]:
+                worst, ratio = max(met, key=lambda fault: fault.error), math.prod(fault.ratio for fault in met)
+                error = abs(ratio - 1) if all(fault.is_a_factor for fault in met) else worst.error
+                yield Finding(entry.name, step, ratio, error, worst.cause, entry.stage)
+
+    def _findings(self, which: torch.Tensor, step: int, ratio: float, error: float, cause: str) -> Iterator[Finding]:
+        entries = itertools.compress(self.catalogue.entries, which.tolist())
+        return (Finding(entry.name, step, ratio, error, cause, entry.stage) for entry in entries)

@@ -1,0 +1,70 @@
+"""The samples of the gradients that the inner optimizer is about to use."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+
+from ...views.layout import Holding
+from .samples import Samples, indices
+
+ABSENT = -float("inf")  # in a row: this rank does not hold the element
+LARGEST = 1e30  # in a row: not finite. A NaN would not survive a maximum over the ranks.
+_NORM_CHUNK = 2**22  # longer sums lose digits on the CPU
+
+
+def read_finite(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
+    row = samples.read(holdings, samples.row()).nan_to_num_(LARGEST, LARGEST, LARGEST)
+    return row.where(held_slots(samples, holdings), samples.row(ABSENT))
+
+
+def held_slots(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
+    held = torch.zeros(samples.length, dtype=torch.bool, device=samples.device)
+    return held.index_fill_(0, torch.cat(samples.slots_of(holdings)), True) if holdings else held
+
+
+class Consumed:
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self.reset()
+
+    def reset(self) -> None:
+        self.stepped = False
+        self.gradients = self._samples.row()
+        self.squares = torch.zeros(len(self._samples.counts), dtype=torch.float32, device=self._samples.device)
+
+    def read(self, masters: Sequence[Holding], with_norms: bool, factor: torch.Tensor | float = 1.0) -> None:
+        """`factor` is what the optimizer will itself multiply the gradients by."""
+        self.stepped = True
+        gradients = _gradients_of(masters)
+        self.gradients += self._samples.read(gradients, self._samples.row()) * factor
+        if with_norms:
+            self.count_in_norm(masters, factor)
+
+    def count_in_norm(self, holdings: Sequence[Holding], factor: torch.Tensor | float = 1.0) -> None:
+        """The one measure that covers whole tensors. It is taken on views."""
+        chunks: dict[torch.device, list[torch.Tensor]] = {}
+        owners: dict[torch.device, list[int]] = {}
+        for gradient, pieces in _gradients_of(holdings):
+            for piece in pieces:
+                if piece.length and (index := self._samples.index_of.get(piece.parameter)) is not None:
+                    parts = _chunks(gradient.detach(), piece.offset, piece.length)
+                    chunks.setdefault(gradient.device, []).extend(parts)
+                    owners.setdefault(gradient.device, []).extend([index] * len(parts))
+        for device, parts in chunks.items():
+            norms = torch.stack(torch._foreach_norm(parts)).to(self.squares, non_blocking=True) * factor
+            self.squares.index_add_(0, indices(owners[device], self.squares.device), norms.square())
+
+
+def _gradients_of(holdings: Sequence[Holding]) -> list[Holding]:
+    return [Holding(tensor.grad, pieces) for tensor, pieces in holdings if tensor.grad is not None]
+
+
+def _chunks(gradient: torch.Tensor, offset: int, length: int) -> Sequence[torch.Tensor]:
+    if gradient.is_sparse:
+        return [gradient.coalesce().values()]
+    if not gradient.is_contiguous():  # a parameter's own, and so held whole
+        return [gradient]
+    chunks: Sequence[torch.Tensor] = gradient.view(-1).narrow(0, offset, length).split(_NORM_CHUNK)
+    return chunks

@@ -1,0 +1,112 @@
+"""The samples of the gradients that autograd delivers, summed with the weights that PyTorch would give them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from typing import Callable, NamedTuple, Sequence
+
+import torch
+
+from ...auditing.hooks import Hooks
+from .doubts import Doubts
+from .samples import Samples, take
+
+# The rows of a page. An optional term may have been kept or dropped, with equal right.
+SUM, SQUARES, OPTIONAL, MISWEIGHTED = range(4)
+
+
+class Shares(NamedTuple):
+    """For a pass in which the framework did not scale all gradients alike. One value for each parameter."""
+
+    factors: Sequence[float]  # by which its gradient was multiplied
+    errors: Sequence[float]  # how far off some part of its gradient is, which no factor can undo
+
+
+def _is_query() -> bool:
+    """In a leaf's hook: whether `torch.autograd.grad` wants the gradient, which is then not accumulated."""
+    try:
+        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:  # torch refuses the question exactly then
+        return True
+    return False
+
+
+class Produced:
+    def __init__(self, samples: Samples, doubts: Doubts) -> None:
+        self._samples, self._doubts = samples, doubts
+        self._hooks: list[Hooks] = []
+        self._hook_counts: list[int] = []
+        self._indices: list[int] = []
+        self._values: list[torch.Tensor] = []
+        self.on_first_arrival: Callable[[], None] = lambda: None
+        self.adjust: Callable[[int, torch.Tensor], torch.Tensor] | None = None
+        self.reset()
+
+    def attach(self, hooks: Hooks) -> None:
+        self._hooks = [hooks.child() for _ in self._samples.parameters]
+        self._hook_counts = [0] * len(self._hooks)
+        self.follow_parameters()
+
+    def reset(self) -> None:
+        self._open, self._committed = self._samples.row().repeat(2, 4, 1)
+        self.arrivals: collections.Counter[int] = collections.Counter()
+        self._indices.clear()
+        self._values.clear()
+
+    def follow_parameters(self) -> None:
+        """Hook those that were thawed, and stay behind the script's own hooks, which may change the gradient."""
+        for index, parameter in enumerate(self._samples.parameters):
+            if parameter.requires_grad and len(parameter._backward_hooks or ()) != (self._hook_counts[index] or -1):
+                self._hooks[index].remove()
+                self._hooks[index].on_gradient(parameter, functools.partial(self._arrived, index, parameter))
+                self._hook_counts[index] = len(parameter._backward_hooks)
+
+    def _arrived(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        with self._doubts:
+            if parameter.requires_grad and not _is_query():
+                if not self._indices:
+                    self.on_first_arrival()
+                values = take(gradient, self._samples.places[index])
+                self._values.append(values if self.adjust is None else self.adjust(index, values))
+                self._indices.append(index)
+
+    @property
+    def pending(self) -> Sequence[int]:
+        """The parameters whose gradients have arrived and are not booked yet."""
+        return self._indices
+
+    def book(self, scale: torch.Tensor | float = 1.0, shares: Shares | None = None, optional: bool = False) -> None:
+        if not self._indices:
+            return
+        indices, values, self._indices, self._values = self._indices, self._values, [], []
+        slots, terms = torch.cat([self._samples.slots[index] for index in indices]), torch.cat(values).float() * scale
+        self.arrivals.update(indices)
+        if shares is not None:
+            terms = terms / self._samples.spread(shares.factors)[slots]
+            self._open[MISWEIGHTED].index_add_(0, slots, terms.abs() * self._samples.spread(shares.errors)[slots])
+        self._open[OPTIONAL if optional else SUM].index_add_(0, slots, terms)
+        self._open[SQUARES].index_add_(0, slots, terms.square())
+
+    def commit(self) -> None:
+        """The script has handed the micro-batches so far to the engine, with a `step` that updates nothing yet."""
+        self._committed += self._open
+        self._open.zero_()
+
+    def clear(self, slots: torch.Tensor) -> None:
+        """The script has cleared the gradients where `slots` is true.
+
+        Many scripts do so after every micro-batch, and rely on ZeRO to keep the committed ones all the same.
+        """
+        self._open.masked_fill_(slots, 0)
+        optional = self._committed[OPTIONAL] + self._committed[SUM].masked_fill(~slots, 0)
+        self._committed.masked_fill_(slots, 0)
+        self._committed[OPTIONAL] = optional
+
+    def rescale(self, factor: torch.Tensor | float) -> None:
+        for page in (self._open, self._committed):
+            page *= factor
+            page[SQUARES] *= factor
+
+    def page(self) -> torch.Tensor:
+        return self._open + self._committed

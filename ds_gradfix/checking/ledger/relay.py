@@ -1,0 +1,61 @@
+"""Fingerprints of what crosses between pipeline stages, taken on both sides.
+
+A gradient's samples are multiplied by a function of its activation's. So sums over all tensors, micro-batches and
+pipelines still tell when a gradient goes to the wrong tensor or micro-batch, and need no more memory than one of them.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from .samples import PER_TENSOR, indices, positions, take
+
+ACTIVATIONS, GRADIENTS = range(2)
+EARLIER, LATER = range(2)  # the two sides of a boundary; boundary n follows stage n
+VALUES, SQUARES, SEEN = range(3)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(numel: int, device: torch.device) -> torch.Tensor:
+    sampled = positions(numel, PER_TENSOR)
+    return indices((sampled * PER_TENSOR)[:PER_TENSOR], device)
+
+
+def is_followed(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and (value.is_floating_point() or value.is_complex())
+        and value.layout is torch.strided
+        and value.numel() > 0
+    )
+
+
+class Relay:
+    def __init__(self, stages: int, device: torch.device) -> None:
+        self.stages = stages
+        self.sums = torch.zeros(stages - 1, 2, 2, 3, PER_TENSOR, dtype=torch.float32, device=device)
+        self.scale: torch.Tensor | None = None  # known on the last stage: from raw gradients to PyTorch's
+        self.dtypes: set[torch.dtype] = set()
+
+    def reset(self) -> None:
+        self.sums.zero_()
+        self.scale = None
+
+    def activation(self, boundary: int, side: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the stamp that `gradient` needs."""
+        values = self._sample(tensor).nan_to_num(7.0).atan()
+        self._add(boundary, ACTIVATIONS, side, values)
+        return values + 2
+
+    def gradient(self, boundary: int, side: int, stamp: torch.Tensor, tensor: torch.Tensor, factor: float = 1) -> None:
+        self.dtypes.add(tensor.dtype)
+        self._add(boundary, GRADIENTS, side, self._sample(tensor) * stamp * factor)
+
+    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
+        values = take(tensor.resolve_conj(), _places(tensor.numel(), tensor.device))
+        return (values.real + values.imag / 2 if values.is_complex() else values).to(self.sums)
+
+    def _add(self, boundary: int, kind: int, side: int, values: torch.Tensor) -> None:
+        self.sums[boundary, kind, side] += torch.stack([values, values.square(), torch.ones_like(values)])

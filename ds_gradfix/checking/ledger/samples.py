@@ -1,0 +1,105 @@
+"""The fixed elements of each parameter that the check follows, and how to read them wherever they lie."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from typing import Iterable, NamedTuple, Sequence
+
+import torch
+
+from ...views.layout import Holding, Layout, Piece
+
+PER_TENSOR, PER_TABLE = 64, 4096
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+@functools.lru_cache(maxsize=1024)
+def positions(numel: int, most: int) -> tuple[int, ...]:
+    """One in each of `most` equal stretches, and both ends. No stride, which would keep to one column."""
+    if numel <= most:
+        return tuple(range(numel))
+    bounds = [stretch * numel // most for stretch in range(most + 1)]
+    inner = (a + int((b - a) * (n * _GOLDEN_RATIO % 1)) for n, (a, b) in enumerate(zip(bounds, bounds[1:-1])))
+    return (*inner, numel - 1)
+
+
+def indices(values: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+
+
+def take(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
+    """Elements by their place in the flattened tensor, which is not flattened for it."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not tensor.is_sparse:
+        return tensor.take(at)
+    width = tensor.numel() // len(tensor)
+    rows = tensor.index_select(0, at.div(width, rounding_mode="floor")).to_dense()
+    return rows.reshape(len(at), width).gather(1, (at % width).unsqueeze(1)).squeeze(1)
+
+
+class _Route(NamedTuple):
+    places: torch.Tensor  # in the holding's tensor
+    slots: torch.Tensor  # in a row
+
+
+class Samples:
+    """A row holds one value for each sampled element of each of this rank's parameters, in the layout's order."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.device = layout.device
+        self.parameters = [each.parameter for each in layout.parameters]
+        self.numels = [each.identity.numel for each in layout.parameters]
+        self.index_of = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self._positions = [  # a tied weight may be an embedding on another stage, and needs the same samples
+            positions(each.identity.numel, PER_TABLE if each.is_table or each.tied else PER_TENSOR)
+            for each in layout.parameters
+        ]
+        self.counts = list(map(len, self._positions))
+        self._starts = list(itertools.accumulate([0, *self.counts]))
+        self.length = self._starts[-1]
+        self.owners = indices([n for n, count in enumerate(self.counts) for _ in range(count)], self.device)
+        self.places = indices(list(itertools.chain(*self._positions)), self.device).split(self.counts)
+        self.slots = torch.arange(self.length, device=self.device).split(self.counts)
+        self._routes: dict[tuple[tuple[Piece, ...], torch.device], _Route] = {}
+
+    def row(self, fill: float = 0.0) -> torch.Tensor:
+        return torch.full((self.length,), fill, dtype=torch.float32, device=self.device)
+
+    def by_parameter(self, row: torch.Tensor) -> torch.Tensor:
+        return row.new_zeros(len(self.counts)).index_add_(0, self.owners, row)
+
+    def spread(self, values: Sequence[float]) -> torch.Tensor:
+        """A row from one value for each parameter."""
+        return torch.tensor(values, dtype=torch.float32, device="cpu").to(self.device, non_blocking=True)[self.owners]
+
+    def read(self, holdings: Iterable[Holding], into: torch.Tensor) -> torch.Tensor:
+        """Write what the holdings have to the row `into`. The other slots keep their values."""
+        values: dict[torch.device, list[torch.Tensor]] = {}
+        slots: dict[torch.device, list[torch.Tensor]] = {}
+        for tensor, pieces in holdings:
+            device = tensor.device
+            route = self._routes.get((pieces, device)) or self._route(pieces, device)
+            values.setdefault(device, []).append(take(tensor, route.places))
+            slots.setdefault(device, []).append(route.slots)
+        for device, parts in values.items():
+            into[torch.cat(slots[device])] = torch.cat(parts).to(self.device, torch.float32, non_blocking=True)
+        return into
+
+    def slots_of(self, holdings: Iterable[Holding]) -> list[torch.Tensor]:
+        return [self._route(pieces, tensor.device).slots for tensor, pieces in holdings]
+
+    def _route(self, pieces: tuple[Piece, ...], device: torch.device) -> _Route:
+        if (pieces, device) not in self._routes:
+            places: list[int] = []
+            slots: list[int] = []
+            for piece in pieces:
+                if (index := self.index_of.get(piece.parameter)) is not None:
+                    sampled, row_start = self._positions[index], self._starts[index]
+                    first, last = (bisect.bisect_left(sampled, piece.start + n) for n in (0, piece.length))
+                    places += [position - piece.start + piece.offset for position in sampled[first:last]]
+                    slots += range(row_start + first, row_start + last)
+            self._routes[pieces, device] = _Route(indices(places, device), indices(slots, self.device))
+        return self._routes[pieces, device]

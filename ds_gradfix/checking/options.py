@@ -1,0 +1,62 @@
+"""What a check is asked to do, from a call, a config or the environment. Imports no framework."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Mapping, NamedTuple
+
+from ..errors import SettingsError
+
+VARIABLE = "DS_GRADFIX_CHECK"
+_KEYS = ("steps", "every", "raise")
+_WORDS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("", "0", "false", "no", "off"), False)}
+
+
+class CheckOptions(NamedTuple):
+    steps: int = 3
+    every: int | None = None
+    raises: bool = False
+
+
+def from_mapping(given: Mapping[str, Any], where: str) -> CheckOptions:
+    for key, value in given.items():
+        if key not in _KEYS:
+            raise SettingsError(f"unknown key {key!r} in {where}; the keys are 'steps', 'every' and 'raise'")
+        if key == "raise":
+            if not isinstance(value, bool):
+                raise SettingsError(f"'raise' of {where} must be true or false, not {value!r:.80}")
+        elif (type(value) is not int or value < 1) and (key, value) != ("every", None):
+            raise SettingsError(f"{key!r} of {where} must be a positive integer, not {value!r:.80}")
+    return CheckOptions(given.get("steps", CheckOptions().steps), given.get("every"), given.get("raise", False))
+
+
+def from_config(value: Any, where: str) -> CheckOptions | None:
+    """`value` is what stands after "check"."""
+    if isinstance(value, bool):
+        return CheckOptions() if value else None
+    if not isinstance(value, Mapping):
+        raise SettingsError(f"{where} must be true, false or an object, not the {type(value).__name__} {value!r:.80}")
+    return from_mapping(value, where)
+
+
+def switch(variable: str) -> bool:
+    """The value of a variable that is 1 or 0."""
+    value = os.environ.get(variable, "")
+    if value.strip().lower() not in _WORDS:
+        raise SettingsError(f"{variable} must be 1 or 0, not {value!r}")
+    return _WORDS[value.strip().lower()]
+
+
+def from_environment() -> CheckOptions | None:
+    """1, 0, a number of steps, or a list such as "steps=5,every=500,raise"."""
+    text = os.environ.get(VARIABLE, "").strip().lower()
+    if not _WORDS.get(text, True):
+        return None
+    given: dict[str, Any] = {"raise": switch("DS_GRADFIX_STRICT")}
+    for item in [] if text in _WORDS else (f"steps={text}" if text.isdecimal() else text).replace(",", " ").split():
+        key, has_value, value = item.partition("=")
+        if key == "raise":
+            given[key] = _WORDS.get(value, value) if has_value else True
+        else:
+            given[key] = int(value) if value.isdecimal() else value
+    return from_mapping(given, VARIABLE)

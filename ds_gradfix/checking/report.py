@@ -1,0 +1,58 @@
+"""What a check finds. Imports no framework."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple, Optional, Tuple
+
+from ..auditing.findings import Finding as AuditFinding
+
+MATCH, MISMATCH, NOT_CHECKED = "match", "mismatch", "not checked"
+GRADIENT, WEIGHTS = "gradient", "weights"
+Key = Tuple[str, Optional[int]]  # a parameter's name and stage
+
+
+class Finding(NamedTuple):
+    parameter: str
+    step: int  # counted from 1
+    ratio: float  # of what was found to what is right, along the latter
+    error: float  # the norm of their difference, over the norm of what is right
+    cause: str  # the likely one
+    stage: int | None = None  # None without a pipeline
+    of: str = GRADIENT  # or WEIGHTS
+
+
+def is_a_factor(ratio: float, error: float) -> bool:
+    """Whether the gradient points the right way, and only its size is wrong."""
+    off_course = math.sqrt(abs(error * error - (ratio - 1) * (ratio - 1)))
+    return off_course <= 1e-7 + 0.05 * min(abs(ratio), 4 * error)
+
+
+class LossWeight(NamedTuple):
+    """What one micro-batch's loss was multiplied by, without the loss scale and the mean over replicas."""
+
+    given: float
+    wanted: float
+
+
+@dataclasses.dataclass
+class Report:
+    steps: list[int] = dataclasses.field(default_factory=list)  # those that were judged
+    parameters: list[Key] = dataclasses.field(default_factory=list)  # those that were compared
+    outside_optimizer: list[Key] = dataclasses.field(default_factory=list)  # which got a gradient all the same
+    unsampled: list[Key] = dataclasses.field(default_factory=list)  # whose gradient was zero in every sampled element
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    audit_findings: list[AuditFinding] = dataclasses.field(default_factory=list)
+    worst_error: float = 0.0
+    loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)  # of the last judged step
+    not_covered: list[str] = dataclasses.field(default_factory=list)
+    reason: str = "no optimizer step has been taken"  # why nothing was judged, or the check gave up
+
+    @property
+    def verdict(self) -> str:
+        return MISMATCH if self.findings else MATCH if self.steps else NOT_CHECKED
+
+    def note(self, gap: str) -> None:
+        if gap not in self.not_covered:
+            self.not_covered.append(gap)

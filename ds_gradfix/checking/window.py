@@ -1,0 +1,56 @@
+"""A run of steps during which the check's hooks are on the job."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from ..auditing.hooks import Hooks
+from ..registry import Edits
+from .job import Job
+from .judging.evidence import read_weights
+from .judging.step import Judge, Judgement
+from .ledger import Ledger
+
+
+class Window:
+    def __init__(self, job: Job, ledger: Ledger, at_step_start: bool) -> None:
+        self._job, self._ledger = job, ledger
+        self._hooks, self._edits = Hooks(), Edits()
+        ledger.turn_page()
+        with ledger.doubts:
+            ledger.produced.attach(self._hooks)
+            job.follow_backward(ledger, self._hooks, self._edits, at_step_start)
+        self._failures = list(ledger.doubts.failures)
+
+    def close(self) -> None:
+        self._hooks.remove()
+        self._edits.undo()
+
+    def take_step(self, step: Callable[[], Any], judge: Judge, stops_early: bool) -> tuple[Any, Judgement]:
+        """The step's result and its judgement. With `stops_early`, a wrong update is left out where that is possible."""
+        ledger, rules = self._ledger, self._job.rules()
+        for failure in self._failures:  # hooks may be missing
+            ledger.doubts.add(failure)
+        weights = read_weights(ledger, after_update=False)
+        before_update = functools.lru_cache(maxsize=None)(lambda: judge.before_update(weights, rules))
+
+        def on_ready() -> None:
+            if stops_early and before_update().findings:
+                raise _Stopped
+
+        try:
+            with self._job.updating(ledger, bool(rules.clip), on_ready):
+                result = step()
+            judgement = before_update()
+            if judgement.counts:
+                judge.after_update(judgement, rules)
+            return result, judgement
+        except _Stopped:
+            return None, before_update()
+        finally:
+            ledger.turn_page()
+
+
+class _Stopped(Exception):
+    pass
