@@ -9,7 +9,9 @@ import os
 from .import_hook import when_imported
 
 FRAMEWORK_MODULES = ("torch", "deepspeed", "megatron.core", "tensor_parallel", "neuronx_distributed")
+TRIAL_VARIABLE = "PYTHON_DS_GRADFIX_TRIAL"  # of `ds-gradfix check`; DeepSpeed passes PYTHON* on to other hosts
 started_by_pth = False  # for `ds-gradfix doctor`
+loaded_to_check = False  # ds_gradfix is imported only for DS_GRADFIX_CHECK, which turns no patch on
 
 
 def start_from_pth() -> None:
@@ -24,6 +26,11 @@ def start() -> None:
         for name in FRAMEWORK_MODULES:
             when_imported(name, _switch_on)
     when_imported("deepspeed", _watch_config)
+    if os.environ.get("DS_GRADFIX_CHECK", "") not in ("", "0"):
+        from . import check_watch
+
+        when_imported("deepspeed", check_watch.watch_deepspeed)
+        when_imported("megatron.core.optimizer", check_watch.watch_megatron)
 
 
 def _switch_on() -> None:

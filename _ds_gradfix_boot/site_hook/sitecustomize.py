@@ -1,4 +1,4 @@
-"""`ds-gradfix run` puts this folder on PYTHONPATH, to reach installs whose .pth file Python does not read."""
+"""`ds-gradfix run` and `check` put this folder on PYTHONPATH, to reach installs whose .pth file Python does not read."""
 
 import importlib.machinery
 import importlib.util
@@ -16,7 +16,15 @@ def _start() -> None:
     os.environ.setdefault("DS_GRADFIX", "1")
     import _ds_gradfix_boot
 
+    trial = os.environ.get(_ds_gradfix_boot.TRIAL_VARIABLE)
+    if trial:
+        patched, steps, *_ = trial.split(":")
+        os.environ.update(DS_GRADFIX=patched, DS_GRADFIX_CHECK=f"steps={steps},raise=0")
     _ds_gradfix_boot.start()
+    if trial:
+        from ds_gradfix.checking.trial.rank import join
+
+        join()
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:

@@ -42,7 +42,7 @@ def status() -> list[PatchStatus]:
 
 def switch_on() -> None:
     """What `import ds_gradfix` does."""
-    apply()
+    revert() if _ds_gradfix_boot.loaded_to_check else apply()
     _ds_gradfix_boot.start()  # the .pth file has not run in a checkout, or under `pip install --target`
     for framework in FRAMEWORKS:
         if not is_imported(framework.module):
@@ -60,6 +60,10 @@ def follow_config(config: Mapping[str, Any]) -> None:
             from ..auditing.config_flag import audit_next_engine
 
             audit_next_engine(_asks_for_audit)
+        if wanted.check:
+            from ..checking.automatic import check_next_engine
+
+            check_next_engine(lambda config: (settings.from_config(config, known_ids) or settings.Settings()).check)
     _announcer.note_use(DEEPSPEED)
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Collection, Mapping, NamedTuple
 
+from ..checking import options as checking
 from ..errors import SettingsError
 from ..registry import Selection
+from ..variables import switch
 
 KnownIds = Callable[[], Collection[str]]  # lazy, since listing the ids loads every patch module
 
@@ -17,6 +19,7 @@ class Settings(NamedTuple):
     disable: tuple[str, ...] = ()
     strict: bool = False
     audit: bool = False
+    check: checking.CheckOptions | None = None
 
 
 def unknown(kind: str, name: object, where: str, valid: Collection[str]) -> SettingsError:
@@ -52,6 +55,8 @@ def parse(value: Any, where: str, known_ids: KnownIds) -> Settings:
             raise unknown("key", key, where, Settings._fields)
         if key in ("enable", "disable"):
             item = check_ids(item, f"{key!r} of {where}", known_ids)
+        elif key == "check":
+            item = checking.from_config(item, f"{key!r} of {where}")
         elif not isinstance(item, bool):
             raise _wrong_type(f"{key!r} of {where}", "true or false", item)
         fields[key] = item
@@ -72,11 +77,7 @@ def from_config(config: Mapping[str, Any], known_ids: KnownIds) -> Settings | No
 
 
 def forced_off() -> bool:
-    value = os.environ.get("DS_GRADFIX", "")
-    word = value.strip().lower()
-    if word not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise SettingsError(f"DS_GRADFIX must be 1 or 0, not {value!r}")
-    return word in ("0", "false", "no", "off")
+    return switch("DS_GRADFIX") is False
 
 
 def selection(settings: Settings, source: str, known_ids: KnownIds) -> Selection:
@@ -86,4 +87,6 @@ def selection(settings: Settings, source: str, known_ids: KnownIds) -> Selection
     listed = os.environ.get("DS_GRADFIX_DISABLE", "").replace(",", " ").split()
     disable = frozenset(settings.disable + check_ids(listed, "DS_GRADFIX_DISABLE", known_ids))
     off_because = "" if settings.enabled else f"turned off by {source}"
-    return Selection(off_because, frozenset(settings.enable), disable, settings.strict)
+    return Selection(
+        off_because, frozenset(settings.enable), disable, settings.strict or bool(switch("DS_GRADFIX_STRICT"))
+    )

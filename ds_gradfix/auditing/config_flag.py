@@ -10,15 +10,18 @@ from . import audit
 _edits = Edits()
 
 
-def audit_next_engine(asks_for_audit: Callable[[Mapping[str, Any]], bool]) -> None:
-    """Configs are also parsed for other purposes, so the engine's own has the last word."""
+def after_next_engine(edits: Edits, then: Callable[[Any, Mapping[str, Any]], object]) -> None:
+    """Configs are also parsed for other purposes, so `then` gets the engine's own, which has the last word."""
     from deepspeed.runtime.engine import DeepSpeedEngine
 
-    def build_and_audit(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    def build(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         original(engine, *args, **kwargs)
-        _edits.undo()
-        if asks_for_audit(engine._config._param_dict):
-            audit(engine)
+        edits.undo()
+        then(engine, engine._config._param_dict)
 
-    _edits.undo()  # and wrap afresh: leaving `zero.Init` puts back the constructors that it found on entry
-    _edits.wrap(DeepSpeedEngine, "__init__", build_and_audit)
+    edits.undo()  # and wrap afresh: leaving `zero.Init` puts back the constructors that it found on entry
+    edits.wrap(DeepSpeedEngine, "__init__", build)
+
+
+def audit_next_engine(asks_for_audit: Callable[[Mapping[str, Any]], bool]) -> None:
+    after_next_engine(_edits, lambda engine, config: asks_for_audit(config) and audit(engine))

@@ -46,6 +46,8 @@ class MergedAudit:
                 said.add((entry.name, entry.stage))
                 finding, is_lost = (broken or found)[0]
                 if is_lost and finding.problem == NO_GRADIENT:
-                    report.findings.append(Finding(entry.name, report.steps[-1], 0, 1, causes.IN_CHECKPOINT, entry.stage))
+                    report.findings.append(
+                        Finding(entry.name, report.steps[-1], 0, 1, causes.IN_CHECKPOINT, entry.stage)
+                    )
                 else:
                     report.audit_findings.append(finding)

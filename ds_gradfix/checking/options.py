@@ -6,10 +6,10 @@ import os
 from typing import Any, Mapping, NamedTuple
 
 from ..errors import SettingsError
+from ..variables import WORDS, switch
 
 VARIABLE = "DS_GRADFIX_CHECK"
 _KEYS = ("steps", "every", "raise")
-_WORDS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("", "0", "false", "no", "off"), False)}
 
 
 class CheckOptions(NamedTuple):
@@ -39,24 +39,16 @@ def from_config(value: Any, where: str) -> CheckOptions | None:
     return from_mapping(value, where)
 
 
-def switch(variable: str) -> bool:
-    """The value of a variable that is 1 or 0."""
-    value = os.environ.get(variable, "")
-    if value.strip().lower() not in _WORDS:
-        raise SettingsError(f"{variable} must be 1 or 0, not {value!r}")
-    return _WORDS[value.strip().lower()]
-
-
 def from_environment() -> CheckOptions | None:
     """1, 0, a number of steps, or a list such as "steps=5,every=500,raise"."""
     text = os.environ.get(VARIABLE, "").strip().lower()
-    if not _WORDS.get(text, True):
+    if not WORDS.get(text, bool(text)):
         return None
-    given: dict[str, Any] = {"raise": switch("DS_GRADFIX_STRICT")}
-    for item in [] if text in _WORDS else (f"steps={text}" if text.isdecimal() else text).replace(",", " ").split():
+    given: dict[str, Any] = {"raise": bool(switch("DS_GRADFIX_STRICT"))}
+    for item in [] if text in WORDS else (f"steps={text}" if text.isdecimal() else text).replace(",", " ").split():
         key, has_value, value = item.partition("=")
         if key == "raise":
-            given[key] = _WORDS.get(value, value) if has_value else True
+            given[key] = WORDS.get(value, value) if has_value else True
         else:
             given[key] = int(value) if value.isdecimal() else value
     return from_mapping(given, VARIABLE)

@@ -30,6 +30,7 @@ class Check:
         self.report, self.finished = Report(), False
         self.job, self.options = job, options
         self._team = Team(job.ranks(), f"{options.steps},{options.every},{options.raises} from {job.steps_taken}")
+        self.speaks, self.ranks = self._team.speaks, self._team.size
         self._edits = Edits()
         self._judge: Judge | None = None
         self._audit: MergedAudit | None = None

@@ -17,14 +17,21 @@ _checks: weakref.WeakValueDictionary[int, Check] = weakref.WeakValueDictionary()
 
 
 def start(model: Any, optimizer: Any, options: CheckOptions) -> Check:
-    job, key = _job_of(model, optimizer), id(model if is_engine(model) else optimizer)
-    check = _checks.get(key)
-    if check is None or check.finished:
-        check = _checks[key] = Check(job, options)
+    job, key = job_of(model, optimizer), _key(model, optimizer)
+    check = _checks[key] = _checks[key] if is_running(model, optimizer) else Check(job, options)
     return check
 
 
-def _job_of(model: Any, optimizer: Any) -> Job:
+def is_running(model: Any, optimizer: Any) -> bool:
+    check = _checks.get(_key(model, optimizer))
+    return check is not None and not check.finished
+
+
+def _key(model: Any, optimizer: Any) -> int:
+    return id(model if is_engine(model) else optimizer)
+
+
+def job_of(model: Any, optimizer: Any) -> Job:
     if is_engine(model):
         if optimizer is not None and not hasattr(optimizer, "step"):
             raise SettingsError(f"the second argument of check() is an optimizer, not {optimizer!r:.80}; name `steps=`")

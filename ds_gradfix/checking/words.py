@@ -47,7 +47,9 @@ def audit(report: Report) -> list[str]:
     groups: dict[tuple[str, str], list[str]] = {}
     for finding in report.audit_findings:
         groups.setdefault((finding.problem, finding.cause), []).append(finding.parameter)
-    said = [f"audit: {listed(names)} got {problem}{cause and ': '}{cause}" for (problem, cause), names in groups.items()]
+    said = [
+        f"audit: {listed(names)} got {problem}{cause and ': '}{cause}" for (problem, cause), names in groups.items()
+    ]
     rest = sum(map(len, list(groups.values())[_MOST_GROUPS:]))
     return said[:_MOST_GROUPS] + ([f"audit: and {counted(rest, 'more parameter')}"] if rest else [])
 
@@ -66,7 +68,9 @@ def loss_weights(weights: Sequence[LossWeight]) -> str:
         return f"{texts[0]} for each of {len(texts)}" if len(texts) > 1 and len(set(texts)) == 1 else ", ".join(texts)
 
     is_right = all(math.isclose(*weight, rel_tol=0.01) for weight in weights)
-    return shown(each.given for each in weights) + ("" if is_right else f" (asked for: {shown(w.wanted for w in weights)})")
+    return shown(each.given for each in weights) + (
+        "" if is_right else f" (asked for: {shown(w.wanted for w in weights)})"
+    )
 
 
 def _is_scaled(finding: Finding) -> bool:
@@ -83,7 +87,9 @@ def _what(group: Sequence[Finding]) -> str:
     its, worst = "its" if len(group) == 1 else "their", max(each.error for each in group)
     if _is_scaled(group[0]):
         ratio = sorted(each.ratio for each in group)[len(group) // 2]
-        return "got none" if abs(ratio) < 1e-12 else f"got {ratio:.3g} {'of' if 0 < ratio < 1 else 'times'} {its} gradient"
+        return (
+            "got none" if abs(ratio) < 1e-12 else f"got {ratio:.3g} {'of' if 0 < ratio < 1 else 'times'} {its} gradient"
+        )
     size = "entirely wrong" if worst > 100 else f"off by {'up to ' * (len(group) > 1)}{100 * worst:.3g}%"
     return f"got a gradient that is {size}" if group[0].of == GRADIENT else f"had values that are {size}"
 

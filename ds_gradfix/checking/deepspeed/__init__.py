@@ -48,7 +48,9 @@ class DeepSpeedJob:
         engine, scaler = self._engine, self._grad_scaler()
         scale = scaler.get_scale() if scaler else loss_scale_of(engine.optimizer) if engine.fp16_enabled() else 1.0
         clip, is_dynamic = float(engine.gradient_clipping() or 0), engine.fp16_enabled() and engine.dynamic_loss_scale()
-        return Rules(self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), bool(scaler or is_dynamic))
+        return Rules(
+            self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), bool(scaler or is_dynamic)
+        )
 
     def _grad_scaler(self) -> Any:
         """PyTorch's, which torch_autocast uses."""
@@ -99,7 +101,9 @@ class DeepSpeedJob:
 
     def monitor(self, worst_error: float) -> None:
         if self._engine.monitor.enabled and self._engine.global_rank == 0:
-            self._engine.monitor.write_events([("Train/Samples/gradfix_error", worst_error, self._engine.global_samples)])
+            self._engine.monitor.write_events(
+                [("Train/Samples/gradfix_error", worst_error, self._engine.global_samples)]
+            )
 
 
 def _pending_factor(optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> torch.Tensor | float:

@@ -60,7 +60,9 @@ class EnginePasses:
         with self._pass(watched, wanted_weight(engine, original, args, kwargs)):
             return original(engine, watched.roots[0], *args, **kwargs)
 
-    def _direct_backward(self, original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _direct_backward(
+        self, original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         engine, roots = self._engine, as_list(tensors)
         is_ours_to_weigh = not self._is_nested() and not getattr(engine, "_running_engine_backward", False)
         if not (is_ours_to_weigh and roots and all(map(has_graph, roots))):

@@ -134,7 +134,9 @@ def _totals(ledger: Ledger) -> torch.Tensor:
             if (index := samples.index_of.get(piece.parameter)) is not None:
                 shares[index] += piece.length / samples.numels[index]
     arrived = [index in ledger.produced.arrivals for index in range(len(shares))]
-    return torch.cat([ledger.consumed.squares[None], _to_device(ledger, [shares, arrived]), ledger.edited[None].float()])
+    return torch.cat(
+        [ledger.consumed.squares[None], _to_device(ledger, [shares, arrived]), ledger.edited[None].float()]
+    )
 
 
 def _scalars(ledger: Ledger) -> torch.Tensor:

@@ -63,7 +63,11 @@ def _compare(
     size = factor * catalogue.total(page[SQUARES] + page[SUM].square()).sqrt()
     least = max(_LEAST_GRADIENT, evidence.underflow * share / evidence.roundoff)
     allowed = share * size + least * catalogue.total(held).sqrt()
-    off, stray, right = catalogue.norm(used - wanted), factor * catalogue.norm(page[MISWEIGHTED]), catalogue.norm(wanted)
+    off, stray, right = (
+        catalogue.norm(used - wanted),
+        factor * catalogue.norm(page[MISWEIGHTED]),
+        catalogue.norm(wanted),
+    )
     wrong, misweighted = ~(off <= allowed), stray > allowed
     is_finite = catalogue.total(used == LARGEST) == 0
     infinite = torch.full_like(off, math.inf)

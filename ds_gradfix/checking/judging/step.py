@@ -65,7 +65,10 @@ class Judge:
         if not evidence.stepped:
             return Judgement(rules.number, skipped=True)
         if evidence.doubted:
-            return Judgement(rules.number, doubt=next(each for of_rank in self._team.gather(ledger.doubts.reasons) for each in of_rank))
+            return Judgement(
+                rules.number,
+                doubt=next(each for of_rank in self._team.gather(ledger.doubts.reasons) for each in of_rank),
+            )
         judgement.loss_weights = evidence.loss_weights
         judgement.tolerance = gradients.tolerance(evidence, self._team.size)
         held = self.catalogue.total(evidence.used.held) > 0

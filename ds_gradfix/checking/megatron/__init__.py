@@ -118,6 +118,8 @@ class _FusedSums:
         parameter, before = self._samples.parameters[index], self.sums.get(index, 0.0)
         if getattr(parameter, "grad_added_to_main_grad", False):
             is_real = getattr(parameter, "zero_out_wgrad", False)  # the dummy is zeros, plus what other uses gave
-            arrived = take(parameter.main_grad, self._samples.places[index]).float() - before + (arrived if is_real else 0)
+            arrived = (
+                take(parameter.main_grad, self._samples.places[index]).float() - before + (arrived if is_real else 0)
+            )
         self.sums[index] = before + arrived.float()
         return arrived

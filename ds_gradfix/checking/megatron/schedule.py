@@ -75,7 +75,9 @@ class Schedule:
             result = loss_func(*args, **kwargs)
             with self._ledger.doubts:
                 if isinstance(result, (tuple, list)) and getattr(result[0], "requires_grad", False):
-                    is_sum = len(result) == 3 and not model.config.calculate_per_token_loss  # over tokens, which it counts
+                    is_sum = (
+                        len(result) == 3 and not model.config.calculate_per_token_loss
+                    )  # over tokens, which it counts
                     note = functools.partial(self._note_loss, result[1] if is_sum else 1, count)
                     Hooks().on_gradient(result[0], note)
             return result
@@ -88,7 +90,13 @@ class Schedule:
             self._ledger.loss_weights.append(((gradient.detach().float() * tokens).reshape(-1)[0], 1 / count))
 
     def _backward(
-        self, original: Original, input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, *args: Any, **kwargs: Any
+        self,
+        original: Original,
+        input_tensor: Any,
+        output_tensor: Any,
+        output_tensor_grad: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         hooks = Hooks()
         with self._ledger.doubts:

@@ -81,7 +81,9 @@ def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
         yield "the master copies are swapped to NVMe"
     if vars(engine).get("_replicated_kv_reducers"):
         yield "some tensor-parallel ranks share key and value heads"
-    if engine.has_moe_layers and engine.mp_world_size > (engine.num_stages if engine.pipeline_parallelism else 1):
+    if engine.has_moe_layers and engine.mp_world_size > (
+        _grid(engine).pipe_parallel_size if engine.pipeline_parallelism else 1
+    ):
         yield "the model has both experts and tensor parallelism"
     if engine.mp_world_size > 1 and engine.mp_world_size * engine.seq_dp_world_size != dist.get_world_size():
         yield "the model is parallel over only some of the job's ranks"
@@ -118,7 +120,7 @@ def _named(engine: Any, optimizers: Optimizers) -> Iterator[tuple[str, Any]]:
 def _place(engine: Any, optimizers: Optimizers) -> Iterator[Placed]:
     tables, is_pipeline = embedding_tables([engine.module]), engine.pipeline_parallelism
     tied = _tied_weights(engine.module) if is_pipeline else {}
-    part = engine.grid.get_slice_parallel_rank() if is_pipeline else lowest_rank(engine.seq_data_parallel_group)
+    part = _grid(engine).get_slice_parallel_rank() if is_pipeline else lowest_rank(engine.seq_data_parallel_group)
     for name, parameter in _named(engine, optimizers):
         stage = _stage_of(engine, name) if is_pipeline else None
         family: tuple[str | int, ...] = tied.get(id(parameter)) or (name, stage or 0)
@@ -138,13 +140,19 @@ def _tied_weights(module: Any) -> dict[int, tuple[str | int, ...]]:
     return names
 
 
+def _grid(engine: Any) -> Any:
+    """The module's, since the engine may still be under construction."""
+    return engine.module.mpu()
+
+
 def stage_count(engine: Any) -> int:
-    return int(engine.num_stages) * len(getattr(engine.module, "phase_bounds", [0]))
+    return int(_grid(engine).pipe_parallel_size) * len(getattr(engine.module, "phase_bounds", [0]))
 
 
 def stage_in_phase(engine: Any, phase: int) -> int:
     """Each rank of DualPipeV has two stages: its own in phase 0, and its mirror image in phase 1."""
-    return int(stage_count(engine) - 1 - engine.stage_id if phase else engine.stage_id)
+    stage = int(_grid(engine).get_stage_id())
+    return stage_count(engine) - 1 - stage if phase else stage
 
 
 def _stage_of(engine: Any, name: str) -> int:

@@ -41,7 +41,9 @@ def _zero_1_and_2(optimizer: Any) -> list[Holding]:
 
 def _zero_3(optimizer: Any) -> list[Holding]:
     return [
-        Holding(master, tuple(map(partition_of, group, itertools.accumulate([0, *(p.ds_tensor.ds_numel for p in group)]))))
+        Holding(
+            master, tuple(map(partition_of, group, itertools.accumulate([0, *(p.ds_tensor.ds_numel for p in group)])))
+        )
         for master, group in zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups)
     ]
 
