@@ -8,9 +8,9 @@ from typing import Sequence
 
 from .. import __version__
 from ..errors import GradfixError
-from . import doctor, run, status, verify
+from . import check, doctor, run, status, verify
 
-COMMANDS = {"status": status, "doctor": doctor, "verify": verify, "run": run}
+COMMANDS = {"status": status, "doctor": doctor, "verify": verify, "check": check, "run": run}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

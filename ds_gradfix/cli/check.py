@@ -1,0 +1,50 @@
+"""Run your own command for a few steps, stock and then patched, and tell whether its gradients are right."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import tempfile
+import time
+
+from ..checking.options import CheckOptions
+from ..checking.report import MATCH, MISMATCH
+from ..checking.trial import Trial
+from ..errors import SettingsError
+from .run import command_in
+
+RUNS = ("stock", "patched")
+_EXIT_CODES = {MATCH: 0, MISMATCH: 1}
+_NOT_JUDGED = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", choices=RUNS, help="make only this run")
+    parser.add_argument("--steps", type=int, default=CheckOptions().steps, help="optimizer steps to check (default: 3)")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end a run that takes longer (default: never)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as `-- deepspeed train.py --epochs 3`")
+
+
+def main(options: argparse.Namespace) -> int:
+    from .check_report import as_json, as_text
+    from .check_run import run_trial
+
+    command, started = command_in(options, "ds-gradfix check -- deepspeed train.py"), time.time()
+    for flag, value in (("--steps", options.steps), ("--timeout", options.timeout)):
+        if value is not None and not value > 0:
+            raise SettingsError(f"{flag} must be positive, not {value}")
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        with tempfile.TemporaryDirectory(prefix="ds_gradfix-") as folder:
+            trials = {name: Trial(name == "patched", options.steps, started, f"{folder}/{name}.log") for name in RUNS}
+            runs = [
+                run_trial(name, command, trials[name], options.timeout) for name in RUNS if options.only in (None, name)
+            ]
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    exit_code = _EXIT_CODES.get(runs[-1].verdict, _NOT_JUDGED)
+    print(json.dumps(as_json(runs, exit_code), indent=2) if options.json else as_text(runs))
+    return exit_code

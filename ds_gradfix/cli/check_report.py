@@ -1,0 +1,82 @@
+"""The report of `ds-gradfix check`."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ..checking.report import MATCH, MISMATCH, LossWeight
+from ..checking.words import loss_weights
+from .check_run import FAILED, Run
+
+NEVER_COVERED = "the loss itself, backward inside the model, the optimizer's own arithmetic, and later steps"
+_CONCLUSIONS = {
+    (MATCH, MATCH): "This job's gradients are right, with and without the patches.",
+    (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them it is right.",
+    (FAILED, MATCH): "Without the patches this job fails. With them its gradients are right.",
+    (MISMATCH, MISMATCH): "This job trains on wrong gradients, and the patches do not mend it.",
+    (MATCH, MISMATCH): "The patches make this job wrong. Run it with DS_GRADFIX=0, and please report this.",
+}
+
+
+def as_text(runs: Sequence[Run]) -> str:
+    conclusion = _CONCLUSIONS.get((runs[0].verdict, runs[-1].verdict)) if len(runs) == 2 else None
+    parts = [*(_output(run) for run in runs if _needs_output(run, runs)), *map(_section, runs)]
+    return "\n\n".join([*parts, f"Never covered: {NEVER_COVERED}.", *filter(None, [conclusion])])
+
+
+def _needs_output(run: Run, runs: Sequence[Run]) -> bool:
+    """The end of a failed stock run would only bury the news that the patched one is right."""
+    return bool(run.output) and (bool(run.failure) or run.verdict not in (MATCH, MISMATCH)) and run is runs[-1]
+
+
+def _output(run: Run) -> str:
+    return "\n".join([f"The end of the {run.name} run's output:", *(f"  | {line}" for line in run.output)])
+
+
+def _reason(run: Run) -> str:
+    if run.failure:
+        return run.failure
+    reasons = [check["reason"] for check in run.checks if check["reason"]]
+    no_engine = "no DeepSpeed engine or Megatron-Core optimizer was seen"
+    return "; ".join(filter(None, [*(reasons if run.checks else [no_engine]), run.ended_early]))
+
+
+def _section(run: Run) -> str:
+    judged = [check for check in run.checks if check["steps"]]
+    lines = []
+    if run.verdict not in (MATCH, MISMATCH):
+        errors = [line for line in run.output if "Error: " in line and run.failure]
+        lines += [f"{run.verdict}: {_reason(run)}", *(f"{line.strip():.200}" for line in errors[:1])]
+    for number, check in enumerate(run.checks, 1):
+        if check in judged:
+            lines += [f"engine {number}: " * (len(run.checks) > 1) + check["text"][0], *check["text"][1:]]
+            if weights := [LossWeight(**weight) for weight in check["loss_weights"]]:
+                lines.append(f"weight of a micro-batch's loss: {loss_weights(weights)}")
+    if run.verdict in (MATCH, MISMATCH) and (why := run.failure or run.ended_early):
+        lines.append(f"ended early: {why}")
+    if run.name == "patched" and run.statuses:
+        lines.append(f"patches that acted: {', '.join(run.acted) or 'none'}")
+    if run.skipped_saves:
+        lines.append(f"saves that were left out: {', '.join(run.skipped_saves)}")
+    return f"{run.name:9}" + f"\n{'':9}".join(lines)
+
+
+def as_json(runs: Sequence[Run], exit_code: int) -> dict[str, Any]:
+    return {
+        "ok": exit_code == 0,
+        "verdict": runs[-1].verdict,
+        "runs": {run.name: _run_as_json(run) for run in runs},
+        "never_covered": NEVER_COVERED,
+    }
+
+
+def _run_as_json(run: Run) -> dict[str, Any]:
+    is_judged = run.verdict in (MATCH, MISMATCH)
+    return {
+        "verdict": run.verdict,
+        "reason": (run.failure or run.ended_early or None) if is_judged else _reason(run),
+        "checks": run.checks,
+        "patches_acted": run.acted,
+        "skipped_saves": run.skipped_saves,
+        "output": [] if is_judged and not run.failure else list(run.output),
+    }
