@@ -24,6 +24,10 @@ def after_one_prologue(engine: Engine, backward: Callable[..., Any], *args: Any,
     prologue.is_done, prologue.repeats_skipped = True, 0
     try:
         return backward(*args, **kwargs)
+    except BaseException:
+        # DeepSpeed counts the passes that have begun, and would take the next one for a part of this one.
+        getattr(engine.optimizer, "exit_backward", bool)()
+        raise
     finally:
         prologue.is_done = False
 

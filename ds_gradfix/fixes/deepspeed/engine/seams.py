@@ -12,6 +12,7 @@ DESTROY = Seam(f"{ENGINE}.destroy")
 BACKWARD = Seam(
     f"{ENGINE}.backward",
     order=(
+        "engine-unscaled-backward",
         "pipeline-gas-average",
         "engine-no-sync-scale",
         "engine-fp16-loss-scale",
@@ -19,11 +20,16 @@ BACKWARD = Seam(
         "engine-accumulation-scale",  # innermost: it must see the very tensor from which the pass starts
     ),
 )
-PROLOGUE = Seam(f"{ENGINE}._backward_prologue")
+SCALE = Seam(f"{ENGINE}.scale")
+PROLOGUE = Seam(f"{ENGINE}._backward_prologue", order=("engine-unscaled-backward", "single-prologue"))
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
 POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")
 EPILOGUE = Seam(f"{ENGINE}._backward_epilogue")
-TAKE_STEP = Seam(f"{ENGINE}._take_model_step", order=("engine-lifetime", "engine-bf16-zero-grad"))
+REDUCE = Seam(f"{ENGINE}.allreduce_gradients")
+STEP = Seam(f"{ENGINE}.step")
+TAKE_STEP = Seam(
+    f"{ENGINE}._take_model_step", order=("engine-lifetime", "engine-unscaled-backward", "engine-bf16-zero-grad")
+)
 
 HOOK_OUTPUTS = Seam(f"{_HOOK_MANAGER}.register_hooks_on_outputs")
 # A pass that trains nothing must not reach the hook that runs the prologue.

@@ -14,8 +14,8 @@ from .....views.engine import Engine, OutputHookManager, engine_of
 from ..output_hooks.division import Division
 from ..output_hooks.graph import Reach, reach_of
 from ..output_hooks.miscount import report_miscount
-from ..prologue import after_one_prologue
 from . import PATCH
+from .passes import as_engine_backward, can_wait
 
 
 class _Known:
@@ -75,9 +75,9 @@ def backward(original: Original, tensors: Any, grad_tensors: Any = None, *args: 
         division, grad_tensors = Division(engines, steps), _divided_gradients(roots, grad_tensors, steps)
     run = functools.partial(original, roots, grad_tensors, *args, **kwargs)
     with division:
-        _as_engine_backward(engines, run)
-    if not set(bypassed) <= set(hooked):
-        PATCH.changed_results("a backward pass that met none of the engine's outputs was neither divided nor reduced")
+        as_engine_backward(engines, run, [each for each in bypassed if each not in hooked and can_wait(each)])
+    if any(engine not in hooked and not can_wait(engine) for engine in bypassed):
+        PATCH.changed_results("a backward pass that met none of the engine's outputs was not reduced")
     elif steps > 1:
         report_miscount(PATCH, reach, division)
     return None
@@ -126,17 +126,3 @@ def _divided_gradients(roots: Sequence[Any], grad_tensors: Any, steps: int) -> l
 
     gradients = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
     return [*map(divided, roots, gradients), *gradients[len(roots) :]]
-
-
-def _as_engine_backward(engines: Sequence[Engine], run: Callable[[], Any]) -> None:
-    for engine in engines:
-        run = functools.partial(after_one_prologue, engine, run)
-        # Where DeepSpeed does not support direct calls the flag stays down, and the prologue says so.
-        engine._running_engine_backward = engine._support_torch_style_backward
-    try:
-        run()
-    finally:
-        for engine in engines:
-            engine._running_engine_backward = False
-    for engine in engines:
-        engine._backward_post_hook()
