@@ -28,7 +28,7 @@ def _divide_once(
         return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
     if not scale_wrt_gas:
         with Division((engine,), steps) as division:
-            result = _without_division(original, engine, loss, retain_graph)
+            result = original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=False)
         if division.muted and _IGNORES_OPTION.of(engine):
             PATCH.changed_results(f"despite scale_wrt_gas=False, gradients were {steps} times too small")
         return result.to(loss.dtype)
@@ -47,7 +47,7 @@ def _without_division(original: Original, engine: Engine, root: Any, retain_grap
     try:
         return original(engine, root, retain_graph=retain_graph, scale_wrt_gas=False)
     finally:
-        engine._scale_wrt_gas = True  # or the hooks would stay off for a later loss.backward()
+        engine._scale_wrt_gas = True  # as the script asked: it also decides for the hooks in other engines' passes
 
 
 PATCH = Patch(
