@@ -3,9 +3,10 @@
 Importing this package turns the default patches on, before or after the frameworks are imported.
 """
 
+from . import auditing  # noqa: F401  its released names
 from .activation import apply, revert, status, switch_on
-from .auditing import audit
 from .checking import check
+from .checking.audit import audit
 from .errors import BoundaryError, GradfixError, MismatchError, PatchError, PeerError, SettingsError
 from .registry import PatchStatus, State
 from .registry.activity import report

@@ -13,11 +13,12 @@ SOURCE = Path(__file__).resolve().parent.parent / "ds_gradfix"
 # Each may import those in the rows above its own.
 LAYERS = [
     {"errors", "log", "containers"},
+    {"variables"},
     {"registry", "views", "peers"},
     {"boundary"},
     {"fixes"},
-    {"auditing", "checking"},
-    {"activation"},
+    {"checking"},
+    {"activation", "auditing"},
     {"verify"},
     {"cli"},
     {"__main__"},

@@ -57,7 +57,7 @@ def follow_config(config: Mapping[str, Any]) -> None:
     if wanted is not None:
         _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
         if wanted.audit:
-            from ..auditing.config_flag import audit_next_engine
+            from ..checking.config_flag import audit_next_engine
 
             audit_next_engine(_asks_for_audit)
         if wanted.check:

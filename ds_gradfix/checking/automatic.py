@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
-from ..auditing.config_flag import after_next_engine
 from ..registry import Edits
+from .config_flag import after_next_engine
 from .options import CheckOptions, from_environment
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Protocol
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-    from ..auditing.hooks import Hooks
     from ..registry import Edits
     from ..views.layout import Layout
+    from .hooks import Hooks
     from .judging.evidence import Rules
     from .ledger import Ledger
 

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import NamedTuple, Optional, Tuple
 
-from ..auditing.findings import Finding as AuditFinding
+from .audit.findings import Finding as AuditFinding
 
 MATCH, MISMATCH, NOT_CHECKED = "match", "mismatch", "not checked"
 GRADIENT, WEIGHTS = "gradient", "weights"

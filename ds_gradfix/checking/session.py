@@ -10,7 +10,7 @@ from ..errors import MismatchError
 from ..registry import Edits
 from ..views.layout import UnknownLayout
 from . import words
-from .audit import MergedAudit
+from .audit.merged import MergedAudit
 from .job import Job
 from .judging.step import Judge, Judgement
 from .ledger import Ledger

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..auditing.frameworks import is_engine, roots_of
 from ..errors import SettingsError
+from .audit.frameworks import is_engine, roots_of
 from .job import Job
 from .options import CheckOptions
 from .session import Check

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ..auditing.hooks import Hooks
 from ..registry import Edits
+from .hooks import Hooks
 from .job import Job
 from .judging.evidence import read_weights
 from .judging.step import Judge, Judgement

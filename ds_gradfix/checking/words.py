@@ -7,7 +7,7 @@ import math
 import re
 from typing import Iterable, Sequence
 
-from ..auditing.findings import counted, listed
+from .audit.findings import counted, listed
 from .report import GRADIENT, MATCH, MISMATCH, Finding, Key, LossWeight, Report, is_a_factor
 
 _MOST_GROUPS = 4

@@ -9,12 +9,12 @@ from typing import Any, Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from ...auditing.hooks import Hooks, Observer
 from ...registry import Edits
 from ...views.layout import Holding, Layout
 from ...views.layout import deepspeed as layouts
 from ...views.layout.deepspeed_masters import Optimizers
 from ...views.optimizers import loss_scale_of
+from ..hooks import Hooks, Observer
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from .passes import EnginePasses

@@ -14,9 +14,9 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, Sequence
 
 import torch
 
-from ...auditing.hooks import Hooks
 from ...registry import Edits
 from ...views.engine import engine_of
+from ..hooks import Hooks
 from ..ledger import Ledger
 from ..ledger.produced import Shares
 

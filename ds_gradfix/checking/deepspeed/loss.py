@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from ...auditing.hooks import Hooks
+from ..hooks import Hooks
 
 
 def has_graph(value: Any) -> bool:

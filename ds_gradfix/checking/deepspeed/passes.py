@@ -9,8 +9,8 @@ from typing import Any, Callable, Iterator
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ...auditing.hooks import Hooks
 from ...registry import Edits
+from ..hooks import Hooks
 from ..ledger import Ledger
 from .divisions import Divisions
 from .loss import Loss, as_list, has_graph, wanted_weight

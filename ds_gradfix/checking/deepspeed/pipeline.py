@@ -8,10 +8,10 @@ from typing import Any, Callable, Sequence
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ...auditing.cuts import tensors_in
-from ...auditing.hooks import Hooks
 from ...registry import Edits
 from ...views.layout.deepspeed import stage_in_phase
+from ..audit.cuts import tensors_in
+from ..hooks import Hooks
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
 from .divisions import Divisions, Node

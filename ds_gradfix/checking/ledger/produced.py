@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence
 
 import torch
 
-from ...auditing.hooks import Hooks
+from ..hooks import Hooks
 from .doubts import Doubts
 from .samples import Samples, take
 

@@ -8,10 +8,10 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from ...auditing.hooks import Hooks
 from ...registry import Edits
 from ...views.layout import Layout
 from ...views.layout import megatron as layouts
+from ..hooks import Hooks
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from ..ledger.samples import take

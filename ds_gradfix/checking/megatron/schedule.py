@@ -9,10 +9,10 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...auditing.cuts import tensors_in
-from ...auditing.hooks import Hooks
 from ...registry import Edits
 from ...views.layout.megatron import stage_of_chunk
+from ..audit.cuts import tensors_in
+from ..hooks import Hooks
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
 

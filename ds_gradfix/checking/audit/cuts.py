@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping
 import torch
 from torch import nn
 
-from .hooks import Hooks
+from ..hooks import Hooks
 
 _DEEPEST_NESTING = 4
 

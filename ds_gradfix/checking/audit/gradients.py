@@ -8,7 +8,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import nn
 
-from .hooks import Hooks
+from ..hooks import Hooks
 
 
 def peak(tensor: Any) -> torch.Tensor | None:

@@ -8,9 +8,9 @@ from typing import Any, Callable, NamedTuple
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..errors import SettingsError
-from ..registry import Edits
-from .hooks import Observer
+from ...errors import SettingsError
+from ...registry import Edits
+from ..hooks import Observer
 
 
 class Step(NamedTuple):

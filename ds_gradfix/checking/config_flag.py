@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping
 
 from ..registry import Edits
-from . import audit
+from .audit import audit
 
 _edits = Edits()
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from ..auditing.findings import NO_GRADIENT, NON_FINITE
-from ..auditing.findings import Finding as AuditFinding
-from ..auditing.frameworks import roots_of
-from ..auditing.watch import Audit
-from ..views.layout import Identity, Layout
-from .judging import causes
-from .judging.catalogue import Catalogue
-from .report import Finding, Report
-from .team import Team
+from ...views.layout import Identity, Layout
+from ..judging import causes
+from ..judging.catalogue import Catalogue
+from ..report import Finding, Report
+from ..team import Team
+from .findings import NO_GRADIENT, NON_FINITE
+from .findings import Finding as AuditFinding
+from .frameworks import roots_of
+from .watch import Audit
 
 MOST_STEPS = 3
 

@@ -1,0 +1,66 @@
+"""On drawn jobs, the check agrees with single-process PyTorch.
+
+Set DS_GRADFIX_TEST_CHECKS to a number of jobs, and DS_GRADFIX_TEST_SEED, for a long run. Each runs stock and patched.
+"""
+
+import collections
+import os
+import random
+import tempfile
+
+import pytest
+from check_support import require_check
+from jobs.job import Action, Config, Job, Model
+from jobs.outcome import outcome_of
+from jobs.script import Script
+from jobs.strategies import job_from
+
+import ds_gradfix
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify.ranks import RanksFailed
+from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
+
+LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))
+
+
+@pytest.fixture(autouse=True)
+def _deepspeed():
+    require_check(DEEPSPEED)
+
+
+def checked(job, plugin):
+    """How the job ended by the reference, the check's verdict, its report, and the ranks' digests."""
+
+    def work(device):
+        checks = []
+        wrong, digest = Script(job, folder, lambda engine: checks.append(ds_gradfix.check(engine, steps=100))).run()
+        return wrong, [check.verdict for check in checks], "\n".join([wrong, *map(str, checks)]), digest
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            wrong, verdicts, stories, digests = zip(*on_ranks(DEEPSPEED, work, job.config.ranks, plugin))
+        except RanksFailed as failure:
+            assert outcome_of(job, plugin).result in ("error", "hang"), f"the check breaks {job}\n{failure.output}"
+            return "failed", "", "", ()
+    assert verdicts.count(verdicts[0]) == len(verdicts), f"the ranks disagree on {job}"
+    verdict = next((each for each in ("mismatch", "match") if each in verdicts[0]), "not checked")
+    return "wrong" if wrong[0] else "right", verdict, stories[0], digests
+
+
+def test_drawn_jobs():
+    chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
+    for number in range(LONG_RUN or 8):
+        job = job_from([chance.randrange(256) for _ in range(60)])
+        for plugin in (STOCK, PATCHED):
+            truth, verdict, story, digests = checked(job, plugin)
+            tally[truth, verdict] += 1
+            if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
+                print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
+            if truth == "right" and number % 20 == 0:
+                assert outcome_of(job, plugin).digests == digests, f"the check changes bits of {job}"
+        if number % 50 == 49:
+            print(dict(tally), flush=True)
+    print(dict(tally))
+    assert tally["right", "match"]
+    assert tally["right", "mismatch"] == tally["right", "not checked"] == 0
+    assert tally["wrong", "mismatch"] >= 19 * (tally["wrong", "match"] + tally["wrong", "not checked"])
