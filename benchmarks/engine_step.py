@@ -2,6 +2,8 @@
 
 A patched engine and two stock ones take turns on the same gloo ranks, so that a change in the machine's speed hits them
 alike. A ratio is the median over all rounds. The second stock engine is a control: its ratio shows the noise.
+
+The check's columns come from two patched engines that take turns in the same way, one of them under `ds_gradfix.check`.
 """
 
 import argparse
@@ -23,6 +25,7 @@ from ds_gradfix.verify.fixtures.deepspeed.data_parallel import start_engine, wei
 from ds_gradfix.verify.trial import on_ranks, preload
 
 STEPS, ACCUMULATION = 2, 2
+FIRST_STEPS, EVERY = 3, 6  # of the check: steps 1 to 3 and 6 are checked
 CONTENDERS = ("stock", "patched", "control")
 SIZES = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
 JOBS = {
@@ -48,6 +51,17 @@ def switch_to(contender):
     ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
 
 
+def new_engine(config, options):
+    torch.manual_seed(0)
+    model = Encoder(options.layers, options.width)
+    return start_engine(model, {**config, "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW)
+
+
+def new_batches(options):
+    torch.manual_seed(1 + torch.distributed.get_rank())
+    return torch.randn(ACCUMULATION, 1, options.tokens, options.width)
+
+
 def step_seconds(engine, batches):
     torch.distributed.barrier()
     started = time.perf_counter()
@@ -62,13 +76,8 @@ def take_turns(config, options, order, device):
     engines, seconds = {}, {contender: [] for contender in order}
     for contender in order:
         switch_to(contender)
-        torch.manual_seed(0)
-        model = Encoder(options.layers, options.width)
-        engines[contender] = start_engine(
-            model, {**config, "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW
-        )
-    torch.manual_seed(1 + torch.distributed.get_rank())
-    batches = torch.randn(ACCUMULATION, 1, options.tokens, options.width)
+        engines[contender] = new_engine(config, options)
+    batches = new_batches(options)
     for _ in range(options.rounds):
         for contender, engine in engines.items():
             switch_to(contender)
@@ -80,7 +89,37 @@ def take_turns(config, options, order, device):
     return seconds, len(weights) == 1
 
 
-def report(name, options):
+def check_in_turns(config, options, order, device):
+    """For each round: a checked step, the first (with set-up and audit), and one between, as ratios to unchecked."""
+    engines, batches, ratios = {name: new_engine(config, options) for name in order}, new_batches(options), []
+    for _ in range(max(1, options.rounds // 2)):
+        seconds = {}
+        for name, engine in engines.items():
+            check = ds_gradfix.check(engine, steps=FIRST_STEPS, every=EVERY) if name == "checked" else None
+            seconds[name] = [step_seconds(engine, batches) for _ in range(EVERY)]
+            if check is not None:
+                check.finish()
+                assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
+        (first, *early, between, before, later), plain = seconds["checked"], statistics.median(seconds["plain"])
+        # The step before a checked one puts the hooks on, which is the checked one's cost.
+        checked = statistics.mean([*early, before + later - plain])
+        ratios.append((checked / plain, first / plain, between / plain))
+    assert all(map(torch.equal, *map(weights_of, engines.values()))), "the check has changed the weights"
+    return ratios
+
+
+def check_columns(name, options):
+    rounds = [
+        ratios
+        for order in itertools.permutations(("plain", "checked"))
+        for ratios in on_ranks(
+            DEEPSPEED, functools.partial(check_in_turns, JOBS[name], options, order), options.ranks, limit=600
+        )[0]
+    ]
+    return " | ".join(f"{statistics.median(column):.3f}" for column in zip(*rounds))
+
+
+def patch_columns(name, options):
     # New ranks for each order, since an engine's place in memory and in the round both bias its time.
     runs = [
         on_ranks(DEEPSPEED, functools.partial(take_turns, JOBS[name], options, order), options.ranks, limit=600)[0]
@@ -89,7 +128,13 @@ def report(name, options):
     stock, *others = ([step for seconds, _ in runs for step in seconds[contender]] for contender in CONTENDERS)
     ratios = " | ".join(f"{statistics.median(map(operator.truediv, other, stock)):.3f}" for other in others)
     weights = "bit-identical" if all(same for _, same in runs) else "differ: a patch corrects this job"
-    print(f"| `{name}` | {1000 * statistics.median(stock):.0f} ms | {ratios} | {weights} |", flush=True)
+    return f"{1000 * statistics.median(stock):.0f} ms | {ratios} | {weights}"
+
+
+COLUMNS = {
+    "patches": (("Stock step", "Patched, of stock", "Control, of stock", "Weights"), patch_columns),
+    "check": (("Checked step", "First checked step", "Between checks"), check_columns),
+}
 
 
 def positive(text):
@@ -101,6 +146,7 @@ def positive(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", help="may be repeated; the default is all")
+    parser.add_argument("--only", choices=COLUMNS, help="measure only these columns")
     parser.add_argument("--rounds", type=positive, default=20, help="for each of the six orders of the engines")
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--layers", type=positive, default=2)
@@ -111,9 +157,11 @@ def main():
         parser.error("--width must be a multiple of 4, the number of attention heads")
     preload(DEEPSPEED)
     print(f"deepspeed {installed_version(DEEPSPEED)}, torch {torch.__version__}, {options.ranks} gloo ranks")
-    print("| Job | Stock step | Patched, of stock | Control, of stock | Weights |\n|---|---|---|---|---|")
+    chosen = [columns for name, columns in COLUMNS.items() if options.only in (None, name)]
+    titles = ["Job", *(title for titles, _ in chosen for title in titles)]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name in options.job or JOBS:
-        report(name, options)
+        print(f"| `{name}` | {' | '.join(measure(name, options) for _, measure in chosen)} |", flush=True)
 
 
 if __name__ == "__main__":

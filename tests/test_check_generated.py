@@ -10,7 +10,6 @@ import tempfile
 
 import pytest
 from check_support import require_check
-from jobs.job import Action, Config, Job, Model
 from jobs.outcome import outcome_of
 from jobs.script import Script
 from jobs.strategies import job_from

@@ -1,4 +1,4 @@
-"""`ds-gradfix run` and `check` put this folder on PYTHONPATH, to reach installs whose .pth file Python does not read."""
+"""`ds-gradfix run` and `check` put this folder on PYTHONPATH, to reach installs whose .pth file is not read."""
 
 import importlib.machinery
 import importlib.util

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ..registry import Edits
+
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+
+
+def wrap_in_module(edits: Edits, module: Any, name: str, handler: Callable[..., Any]) -> None:
+    """`edits.wrap`, without the search of all modules for aliases, which takes longer than many a step."""
+    wrapper = edits.intercept(module, name, aliased=False)
+    wrapper.call = functools.partial(handler, wrapper.original)
 
 
 class Observer:

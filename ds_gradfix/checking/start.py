@@ -42,7 +42,7 @@ def job_of(model: Any, optimizer: Any) -> Job:
     if not (chunks and all(isinstance(each, nn.Module) for each in chunks) and hasattr(optimizer, "get_loss_scale")):
         raise SettingsError(
             "check() takes a DeepSpeed engine, or Megatron-Core's model chunks and their MegatronOptimizer, "
-            f"not a {type(model).__name__} and {'no optimizer' if optimizer is None else 'a ' + type(optimizer).__name__}"
+            f"not a {type(model).__name__} and {'no optimizer' if optimizer is None else type(optimizer).__name__}"
         )
     from .megatron import MegatronJob
 

@@ -28,7 +28,7 @@ class Window:
         self._edits.undo()
 
     def take_step(self, step: Callable[[], Any], judge: Judge, stops_early: bool) -> tuple[Any, Judgement]:
-        """The step's result and its judgement. With `stops_early`, a wrong update is left out where that is possible."""
+        """The step's result and its judgement. With `stops_early`, a wrong update is left out if possible."""
         ledger, rules = self._ledger, self._job.rules()
         for failure in self._failures:  # hooks may be missing
             ledger.doubts.add(failure)

@@ -36,7 +36,7 @@ class _Calls:
 def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif depth < _DEEPEST_NESTING:
+    elif depth < _DEEPEST_NESTING and value is not None:
         if dataclasses.is_dataclass(value):
             value = getattr(value, "__dict__", None)
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ():
@@ -44,13 +44,16 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
 
 
 def _is_in_dead_checkpoint() -> bool:
-    """Whether this runs in a reentrant checkpoint that backward will never come to, as no input needs a gradient."""
+    """Whether this runs in a framework's reentrant checkpoint that backward will skip, as no input needs a gradient.
+
+    torch's own does the same in a single process, so that is the model's business.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
             context = frame.f_locals["ctx"]
             if "Checkpoint" in type(context).__name__:
-                return not any(context.needs_input_grad)
+                return not any(context.needs_input_grad) and not frame.f_globals["__name__"].startswith("torch.")
         frame = frame.f_back
     return False
 

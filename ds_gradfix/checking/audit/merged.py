@@ -26,6 +26,11 @@ class MergedAudit:
     def finish(self) -> None:
         self._audit.finish()
 
+    def finish_if_all_train(self) -> None:
+        """Further steps could only show a gradient that is not finite, which the ledger sees too."""
+        if self._audit.has_seen_all_train():
+            self.finish()
+
     def merge_into(self, report: Report, layout: Layout, catalogue: Catalogue, team: Team) -> None:
         """A parameter is untrained only if it is so on every rank that holds it."""
         identities = {each.name: each.identity for each in layout.parameters}

@@ -71,6 +71,9 @@ class Audit:
             self._conclude(judge_zeros=self._settled_steps > 0)
         return self.findings
 
+    def has_seen_all_train(self) -> bool:
+        return self._nonzero.issuperset(self._gradients.parameters)
+
     def is_lost_in_checkpoint(self, parameter: str) -> bool:
         """Whether it ran only in reentrant checkpoints whose inputs need no gradient, which nobody does on purpose."""
         return self._cuts.is_lost_in_checkpoint(parameter)

@@ -77,7 +77,7 @@ class DeepSpeedJob:
     def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> Iterator[None]:
         unread: dict[int, Holding] = {}
         with ledger.doubts:
-            unread.update((id(holding.tensor), holding) for holding in ledger.layout.masters())
+            unread.update((id(holding.tensor), holding) for holding in ledger.masters())
 
         def before_inner_step(optimizer: Any, args: Any, options: dict[str, Any]) -> None:
             """ZeRO steps its groups one after another, and has only the current one's gradients ready."""

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ...registry import Edits
-from ..hooks import Hooks
+from ..hooks import Hooks, wrap_in_module
 from ..ledger import Ledger
 from .divisions import Divisions
 from .loss import Loss, as_list, has_graph, wanted_weight
@@ -34,7 +34,7 @@ class EnginePasses:
         self._ledger.produced.on_first_arrival = self._first_arrival
         hooks.before_forward(self._engine.module, self._before_forward)
         edits.wrap(DeepSpeedEngine, "backward", self._engine_backward)
-        edits.wrap(torch.autograd, "backward", self._direct_backward)
+        wrap_in_module(edits, torch.autograd, "backward", self._direct_backward)
         if hasattr(DeepSpeedEngine, "scale"):
             edits.wrap(DeepSpeedEngine, "scale", self._scale)
 
@@ -57,7 +57,7 @@ class EnginePasses:
         if self._is_nested() or not has_graph(loss):
             return original(engine, loss, *args, **kwargs)
         watched = Loss([loss])
-        with self._pass(watched, wanted_weight(engine, original, args, kwargs)):
+        with self._pass(watched, wanted_weight(engine, original, args, kwargs), engine):
             return original(engine, watched.roots[0], *args, **kwargs)
 
     def _direct_backward(
@@ -86,26 +86,27 @@ class EnginePasses:
         return scaled
 
     @contextlib.contextmanager
-    def _pass(self, loss: Loss, wanted: float) -> Iterator[None]:
+    def _pass(self, loss: Loss, wanted: float, engine: Any = None) -> Iterator[None]:
         with self._script.waiting():
             with self._ledger.doubts:
                 self._ledger.produced.book()  # what arrived unseen has been doubted, and is not this pass's
                 self._ledger.produced.follow_parameters()
                 self._divisions.begin_pass(loss.roots)
-            self._thread, completed = threading.get_ident(), False
+            self._thread = threading.get_ident()
             try:
                 yield
-                completed = True
-            finally:
+            finally:  # PyTorch keeps what a failed pass has delivered
                 self._thread = None
                 with self._ledger.doubts:
-                    self._book(loss, wanted, completed)
+                    self._book(loss, wanted)
                 self._divisions.end_pass()
+            if engine is self._engine:
+                self._script.after_pass()
 
-    def _book(self, loss: Loss, wanted: float, completed: bool) -> None:
+    def _book(self, loss: Loss, wanted: float) -> None:
         ledger, received = self._ledger, loss.factor()
         if received is not None and ledger.produced.pending:
             common, shares = self._divisions.factors(loss.roots, right=wanted)
             received = received.to(ledger.layout.device) * common
             ledger.note_loss(received, wanted, loss.roots[0].dtype)
-            ledger.produced.book(wanted / ledger.layout.replicas / received, shares, optional=not completed)
+            ledger.produced.book(wanted / ledger.layout.replicas / received, shares)

@@ -6,13 +6,13 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
-import torch
-
 from ...registry import Edits
+from ...views.clear_watch import ClearWatch
 from ...views.layout.deepspeed_masters import Optimizers
 from ..judging.evidence import roundoff_of
 from ..ledger import Ledger
 from ..ledger.stored import Stored
+from .clears import cleared_ids
 
 Original = Callable[..., Any]
 _STAGE3_SETTERS = ("set_fp32_grad_for_param", "set_local_grad_for_param")
@@ -25,21 +25,29 @@ class Script:
         # In fp16 a script that clips by hand would measure scaled gradients, and PyTorch's would not.
         self._stored = Stored(ledger.samples, ledger.produced, roundoff, follows_clipping=not engine.fp16_enabled())
         self._depth = 0
+        self._watch: ClearWatch | None = None
+        self._is_installed = False
 
     def install(self, edits: Edits, at_step_start: bool) -> None:
         engine, parameters = self._engine, self._ledger.samples.parameters
         if not at_step_start and self._is_in_mid_step():
             self._ledger.doubts.add("the check was started in the middle of a step")
-        self._stored.leave()
+        self._is_installed = True
+        edits.on_undo(self._uninstall)
+        self._leave()
         edits.wrap(engine, "step", self._step)
         edits.wrap(engine, "allreduce_gradients", self._engines_call)
-        for owner in {id(each): each for each in (engine, engine.optimizer, *self._optimizers.inner)}.values():
-            edits.wrap(owner, "zero_grad", self._clear_all)
-        edits.wrap(torch.nn.Module, "zero_grad", self._clear_module)  # on an instance it would be copied and pickled
+        if self._optimizers.is_wrapped:  # some wrappers clear in ways that the watch takes for their own business
+            edits.wrap(engine.optimizer, "zero_grad", self._clear_all)
         setters = [(engine.optimizer, name) for name in _STAGE3_SETTERS] + [(p, "set_full_hp_grad") for p in parameters]
         for owner, name in setters:
             if hasattr(owner, name):
                 edits.set(owner, name, functools.partial(self._set_gradient, getattr(owner, name)))
+
+    def _uninstall(self) -> None:
+        self._is_installed = False
+        if self._watch is not None:
+            self._watch.close()
 
     def _is_in_mid_step(self) -> bool:
         engine, stored = self._engine, self._stored.read()
@@ -48,12 +56,11 @@ class Script:
         return bool(counted or is_boundary is False or (stored is not None and stored.any()))
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, touches: bool = True) -> Iterator[None]:
         """While the script waits for a call, whatever happens to the gradients is the framework's doing."""
         if not self._depth:
             with self._ledger.doubts:
-                if (edited := self._stored.come_back()) is not None:
-                    self._ledger.edited |= edited
+                self._come_back()
         self._depth += 1
         try:
             yield
@@ -61,30 +68,44 @@ class Script:
             self._depth -= 1
             if not self._depth:
                 with self._ledger.doubts:
-                    self._stored.leave()
+                    self._leave(touches)
+
+    def _leave(self, touched: bool = True) -> None:
+        if self._is_installed:
+            self._stored.leave(touched)
+            self._watch = ClearWatch(self._optimizers.inner[0])
+
+    def _come_back(self) -> None:
+        watch, self._watch, samples = self._watch, None, self._ledger.samples
+        if watch is None:
+            return
+        watch.close()
+        cleared = samples.index_of.keys() if watch.cleared_all else cleared_ids(watch) & samples.index_of.keys()
+        if cleared and self._ledger.produced.arrivals:
+            self._ledger.produced.drop(samples.spread([id(each) in cleared for each in samples.parameters]) > 0)
+        if (edited := self._stored.come_back(touched=bool(cleared or watch.found_present))) is not None:
+            self._ledger.edited |= edited
+
+    def after_pass(self) -> None:
+        """Where no `step` will mark the end of a micro-batch, the pass does."""
+        by_hand = self._engine._is_gradient_accumulation_boundary
+        if not (getattr(self._engine, "managed_gradient_accumulation", lambda: True)() if by_hand is None else by_hand):
+            self._ledger.produced.commit()
 
     def _engines_call(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self.waiting():
             return original(*args, **kwargs)
 
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """One that updates nothing touches no gradient, and one that does is entered through its own calls."""
-        result = original(*args, **kwargs)
+        with self.waiting(touches=self._engine.is_gradient_accumulation_boundary()):
+            result = original(*args, **kwargs)
         self._ledger.produced.commit()
         return result
 
     def _clear_all(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if not self._depth:
-            self._ledger.produced.clear(self._ledger.samples.row() == 0)
+        if self._watch is not None:
+            self._watch.cleared_all = True
         return self._engines_call(original, *args, **kwargs)
-
-    def _clear_module(self, original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        samples = self._ledger.samples
-        cleared = set() if self._depth else set(map(id, module.parameters())).intersection(samples.index_of)
-        if not cleared:
-            return original(module, *args, **kwargs)
-        self._ledger.produced.clear(samples.spread([id(parameter) in cleared for parameter in samples.parameters]) > 0)
-        return self._engines_call(original, module, *args, **kwargs)
 
     def _set_gradient(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._ledger.doubts.add("the script sets gradients itself, with safe_set_full_grad or safe_set_local_grad")

@@ -8,6 +8,7 @@ from ..report import is_a_factor
 from .evidence import Rules
 
 UNSKIPPED = "the gradients overflowed, and the step was taken all the same"
+SKIPPED_FOR_DROPPED = "the step was skipped for the overflow of a batch that the script had cleared"
 THAWED = "it was frozen when the optimizer was built, so the optimizer does not hold it"
 IN_CHECKPOINT = "it runs in a reentrant checkpoint whose inputs need no gradient"
 EDITED = "its .grad was changed between backward and the step, by the script or a callback; that may be on purpose"

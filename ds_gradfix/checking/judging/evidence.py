@@ -51,6 +51,7 @@ class Evidence(NamedTuple):
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
     stepped: bool
     doubted: bool
+    dropped_overflow: bool  # the script cleared a gradient that was not finite
     passes: int
     roundoff: float  # the largest relative error of one operation
     underflow: float  # the same, absolute
@@ -73,7 +74,7 @@ def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
         weights: Sequence[Holding] = layout.weights()
         if layout.gathers_late:
             weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
-        rows = torch.stack([read_finite(samples, weights), read_finite(samples, layout.masters())])
+        rows = torch.stack([read_finite(samples, weights), read_finite(samples, ledger.masters())])
     return rows
 
 
@@ -99,7 +100,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
     rows, scalars, losses = team.maxima(rows, _scalars(ledger), _loss_weights(ledger))
     used_range, *weight_ranges = _ranges(rows)
     squares, elements, arrived, edited = totals
-    stepped, doubted, passes, roundoff, underflow = scalars.tolist()
+    stepped, doubted, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
     return Evidence(
         page,
         used_range,
@@ -109,6 +110,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
         edited > 0,
         bool(stepped),
         bool(doubted),
+        bool(dropped_overflow),
         int(passes),
         roundoff,
         underflow / rules.loss_scale,
@@ -123,13 +125,13 @@ def _to_device(ledger: Ledger, values: Sequence[object]) -> torch.Tensor:
 def _used(ledger: Ledger) -> torch.Tensor:
     """A master that was not stepped, or had no gradient, has used zeros."""
     gradients = ledger.consumed.gradients.nan_to_num(LARGEST, LARGEST, LARGEST)
-    return gradients.masked_fill_(~held_slots(ledger.samples, ledger.layout.masters()), ABSENT)
+    return gradients.masked_fill_(~held_slots(ledger.samples, ledger.masters()), ABSENT)
 
 
 def _totals(ledger: Ledger) -> torch.Tensor:
     samples = ledger.samples
     shares = [0.0] * len(samples.counts)
-    for _, pieces in (*ledger.layout.masters(), *ledger.layout.only_clipped()):
+    for _, pieces in (*ledger.masters(), *ledger.layout.only_clipped()):
         for piece in pieces:
             if (index := samples.index_of.get(piece.parameter)) is not None:
                 shares[index] += piece.length / samples.numels[index]
@@ -142,7 +144,8 @@ def _totals(ledger: Ledger) -> torch.Tensor:
 def _scalars(ledger: Ledger) -> torch.Tensor:
     passes = max(ledger.produced.arrivals.values(), default=0)
     precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
-    return _to_device(ledger, [ledger.consumed.stepped, bool(ledger.doubts.reasons), passes, *precision])
+    known = _to_device(ledger, [ledger.consumed.stepped, bool(ledger.doubts.reasons), passes, *precision])
+    return torch.cat([known, ledger.produced.dropped_overflow[None].float()])
 
 
 def _loss_weights(ledger: Ledger) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Iterable, Iterator
 import torch
 
 from ..ledger import Ledger
-from ..ledger.produced import SUM
+from ..ledger.produced import SQUARES, SUM
 from ..report import Finding, LossWeight, Report
 from ..team import Team
 from . import boundaries, causes, gradients
@@ -18,6 +18,8 @@ from .catalogue import Catalogue, flags
 from .counterparts import Counterparts
 from .evidence import Evidence, Rules, exchange, exchange_weights, read_weights
 from .weights import WeightJudge
+
+_FAR_FROM_OVERFLOW = torch.finfo(torch.float16).max / 32
 
 
 @dataclasses.dataclass
@@ -63,7 +65,7 @@ class Judge:
             judgement.gaps += [] if all_seen else ["what crosses between the pipeline's stages"]
         evidence = exchange(ledger, weights, rules, self.catalogue, self._team)
         if not evidence.stepped:
-            return Judgement(rules.number, skipped=True)
+            return self._skipped(evidence, rules)
         if evidence.doubted:
             return Judgement(
                 rules.number,
@@ -83,6 +85,16 @@ class Judge:
             return Judgement(rules.number, doubt=f"backward produced {seen}")
         self._held |= held
         self._arrived |= evidence.arrived
+        return judgement
+
+    def _skipped(self, evidence: Evidence, rules: Rules) -> Judgement:
+        """Samples cannot prove that nothing overflowed. So a skip is wrong only with another reason in plain sight."""
+        scaled = evidence.page[SQUARES].sqrt() * rules.loss_scale * self._ledger.layout.replicas
+        if evidence.doubted or not (evidence.dropped_overflow and scaled.any() and (scaled < _FAR_FROM_OVERFLOW).all()):
+            return Judgement(rules.number, skipped=True)
+        judgement = Judgement(rules.number, tolerance=gradients.tolerance(evidence, self._team.size))
+        lost = self.catalogue.total(scaled) > 0
+        judgement.add(self._findings(lost, rules.number, 0.0, 1.0, causes.SKIPPED_FOR_DROPPED))
         return judgement
 
     def after_update(self, judgement: Judgement, rules: Rules) -> None:
@@ -120,7 +132,9 @@ class Judge:
         judgement.worst_error = max(judgement.worst_error, float(compared.error.max()))
         self._seen |= compared.seen
         if compared.kept_optional:
-            judgement.gaps.append("gradients that were cleared, or whose pass failed, but that DeepSpeed kept")
+            judgement.gaps.append(
+                "the script's clearing between micro-batches, which ZeRO ignores and PyTorch does not"
+            )
 
     def _explained(self, compared: gradients.Comparison, evidence: Evidence, rules: Rules) -> Iterator[Finding]:
         wrong = compared.wrong.nonzero().flatten().tolist()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+from typing import Sequence
 
 import torch
 
-from ...views.layout import Layout
+from ...views.layout import Holding, Layout
 from .consumed import Consumed
 from .doubts import Doubts
 from .produced import Produced
@@ -27,6 +28,13 @@ class Ledger:
         self.loss_weights: collections.deque[tuple[torch.Tensor, float]] = collections.deque(maxlen=MOST_LOSS_WEIGHTS)
         self.dtypes = set(layout.dtypes)
         self.edited = torch.zeros(len(layout.parameters), dtype=torch.bool, device=layout.device)  # by the script
+        self._masters: Sequence[Holding] | None = None
+
+    def masters(self) -> Sequence[Holding]:
+        """Found once a step."""
+        if self._masters is None:
+            self._masters = self.layout.masters()
+        return self._masters
 
     def note_loss(self, received: torch.Tensor, wanted: float, dtype: torch.dtype) -> None:
         """A micro-batch's loss `received` this gradient, loss scale included, where PyTorch gives it `wanted`."""
@@ -34,6 +42,7 @@ class Ledger:
         self.dtypes.add(dtype)  # in which the weight was rounded
 
     def turn_page(self) -> None:
+        self._masters = None
         self.doubts.clear()
         self.edited.zero_()
         self.loss_weights.clear()

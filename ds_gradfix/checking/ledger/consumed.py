@@ -15,8 +15,7 @@ _NORM_CHUNK = 2**22  # longer sums lose digits on the CPU
 
 
 def read_finite(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
-    row = samples.read(holdings, samples.row()).nan_to_num_(LARGEST, LARGEST, LARGEST)
-    return row.where(held_slots(samples, holdings), samples.row(ABSENT))
+    return samples.read(holdings, samples.row(ABSENT), if_not_finite=LARGEST)
 
 
 def held_slots(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:

@@ -50,6 +50,8 @@ class Produced:
 
     def reset(self) -> None:
         self._open, self._committed = self._samples.row().repeat(2, 4, 1)
+        self.dropped_overflow = torch.zeros((), dtype=torch.bool, device=self._samples.device)
+        self._has_open = False
         self.arrivals: collections.Counter[int] = collections.Counter()
         self._indices.clear()
         self._values.clear()
@@ -76,7 +78,7 @@ class Produced:
         """The parameters whose gradients have arrived and are not booked yet."""
         return self._indices
 
-    def book(self, scale: torch.Tensor | float = 1.0, shares: Shares | None = None, optional: bool = False) -> None:
+    def book(self, scale: torch.Tensor | float = 1.0, shares: Shares | None = None) -> None:
         if not self._indices:
             return
         indices, values, self._indices, self._values = self._indices, self._values, [], []
@@ -85,23 +87,32 @@ class Produced:
         if shares is not None:
             terms = terms / self._samples.spread(shares.factors)[slots]
             self._open[MISWEIGHTED].index_add_(0, slots, terms.abs() * self._samples.spread(shares.errors)[slots])
-        self._open[OPTIONAL if optional else SUM].index_add_(0, slots, terms)
+        self._has_open = True
+        self._open[SUM].index_add_(0, slots, terms)
         self._open[SQUARES].index_add_(0, slots, terms.square())
 
     def commit(self) -> None:
         """The script has handed the micro-batches so far to the engine, with a `step` that updates nothing yet."""
-        self._committed += self._open
-        self._open.zero_()
+        if self._has_open:
+            self._committed += self._open
+            self._open.zero_()
+            self._has_open = False
 
     def clear(self, slots: torch.Tensor) -> None:
-        """The script has cleared the gradients where `slots` is true.
-
-        Many scripts do so after every micro-batch, and rely on ZeRO to keep the committed ones all the same.
-        """
+        """The gradients are gone where `slots` is true."""
         self._open.masked_fill_(slots, 0)
-        optional = self._committed[OPTIONAL] + self._committed[SUM].masked_fill(~slots, 0)
         self._committed.masked_fill_(slots, 0)
-        self._committed[OPTIONAL] = optional
+
+    def drop(self, slots: torch.Tensor) -> None:
+        """The script has asked for them to go, and the framework may hold them elsewhere.
+
+        Many scripts ask after every micro-batch, and rely on ZeRO to keep the committed ones all the same.
+        """
+        self.dropped_overflow |= (slots & ~self._open[SUM].isfinite()).any()
+        optional = self._committed[OPTIONAL] + self._committed[SUM].masked_fill(~slots, 0)
+        self.clear(slots)
+        if not self._has_open:
+            self._committed[OPTIONAL] = optional
 
     def rescale(self, factor: torch.Tensor | float) -> None:
         for page in (self._open, self._committed):

@@ -75,7 +75,7 @@ class Samples:
         """A row from one value for each parameter."""
         return torch.tensor(values, dtype=torch.float32, device="cpu").to(self.device, non_blocking=True)[self.owners]
 
-    def read(self, holdings: Iterable[Holding], into: torch.Tensor) -> torch.Tensor:
+    def read(self, holdings: Iterable[Holding], into: torch.Tensor, if_not_finite: float | None = None) -> torch.Tensor:
         """Write what the holdings have to the row `into`. The other slots keep their values."""
         values: dict[torch.device, list[torch.Tensor]] = {}
         slots: dict[torch.device, list[torch.Tensor]] = {}
@@ -85,7 +85,9 @@ class Samples:
             values.setdefault(device, []).append(take(tensor, route.places))
             slots.setdefault(device, []).append(route.slots)
         for device, parts in values.items():
-            into[torch.cat(slots[device])] = torch.cat(parts).to(self.device, torch.float32, non_blocking=True)
+            read = torch.cat(parts).to(self.device, torch.float32, non_blocking=True)
+            read = read if if_not_finite is None else read.nan_to_num_(*[if_not_finite] * 3)
+            into.index_copy_(0, torch.cat(slots[device]), read)
         return into
 
     def slots_of(self, holdings: Iterable[Holding]) -> list[torch.Tensor]:

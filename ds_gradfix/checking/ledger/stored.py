@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import torch
 
-from ...views.layout import whole
+from ...views.layout import Holding, Piece
 from .produced import Produced
 from .samples import Samples
+
+
+def _versions_of(holdings: list[Holding]) -> list[tuple[int, int]]:
+    return [(id(gradient), gradient._version) for gradient, _ in holdings]
 
 
 class Stored:
@@ -15,31 +19,45 @@ class Stored:
     def __init__(self, samples: Samples, produced: Produced, roundoff: float, follows_clipping: bool) -> None:
         self._samples, self._produced = samples, produced
         self._roundoff, self._follows_clipping = roundoff, follows_clipping
+        self._pieces = [(Piece(id(each), 0, 0, numel),) for each, numel in zip(samples.parameters, samples.numels)]
         self._left: torch.Tensor | None = None
+        self._versions: list[tuple[int, int]] = []
 
     def read(self) -> torch.Tensor | None:
         """None where the framework keeps gradients out of the script's reach, as ZeRO-2 and ZeRO-3 do."""
-        holdings = [
-            whole(parameter, gradient)
-            for parameter, numel in zip(self._samples.parameters, self._samples.numels)
-            if (gradient := parameter.grad) is not None and gradient.numel() == numel == parameter.numel()
+        return self._read(self._holdings())
+
+    def _holdings(self) -> list[Holding]:
+        return [
+            Holding(gradient, pieces)
+            for parameter, pieces in zip(self._samples.parameters, self._pieces)
+            if (gradient := parameter.grad) is not None and gradient.numel() == pieces[0].length
         ]
-        return self._samples.read(holdings, self._samples.row()).nan_to_num_(1.0, 1.0, 1.0) if holdings else None
 
-    def leave(self) -> None:
-        """The script is about to have control."""
-        self._left = self.read()
+    def _read(self, holdings: list[Holding]) -> torch.Tensor | None:
+        return self._samples.read(holdings, self._samples.row(), if_not_finite=1.0) if holdings else None
 
-    def come_back(self) -> torch.Tensor | None:
-        """The framework has control again. Returns, for each parameter, whether the script made another change."""
-        before, self._left = self._left, None
+    def leave(self, touched: bool = True) -> None:
+        """The script is about to have control. `touched` says that the framework may have changed the gradients."""
+        holdings = self._holdings()
+        if touched or self._versions != _versions_of(holdings):
+            self._left, self._versions = self._read(holdings), _versions_of(holdings)
+
+    def come_back(self, touched: bool) -> torch.Tensor | None:
+        """The framework has control again. Returns, for each parameter, whether the script made another change.
+
+        `touched` says that the script's own code had a `.grad` in its hands: a change through `.data` has no version.
+        """
+        before = self._left
         if before is None:
             return None
-        now = self.read()
-        now = torch.zeros_like(before) if now is None else now
+        self.leave(touched)
+        if self._left is before:
+            return None
+        now = torch.zeros_like(before) if self._left is None else self._left
         had, has = (self._samples.by_parameter(row.abs()) > 0 for row in (before, now))
         cleared = (had & ~has) | (had.any() & ~has.any())
-        self._produced.clear(cleared[self._samples.owners])
+        self._produced.drop(cleared[self._samples.owners])
         before = before * ~cleared[self._samples.owners]
         if self._follows_clipping:
             factor = self._common_factor(before, now)

@@ -91,7 +91,7 @@ class MegatronJob:
         def read(original: Original, *args: Any, **kwargs: Any) -> Any:
             """The gradients are unscaled and clipped by now, for all optimizers of a chain and on all ranks."""
             with ledger.doubts:
-                ledger.consumed.read(ledger.layout.masters(), clips)
+                ledger.consumed.read(ledger.masters(), clips)
             on_ready()
             return original(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 if TYPE_CHECKING:
-    from ._clear_watch import ClearWatch
+    from ...views.clear_watch import ClearWatch
 
 State = TypeVar("State")
 Send = Callable[[Any, Any, int], Any]  # puts a gradient in a ZeRO-1/2 bucket: (optimizer, parameter, group number)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ...log import say
-from ._clear_watch import ClearWatch
+from ...views.clear_watch import ClearWatch
 from ._zero import listed, sums_of
 from ._zero_discard import discard, keeps_known_sums, parameters_of
 

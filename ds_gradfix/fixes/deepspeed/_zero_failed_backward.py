@@ -15,7 +15,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...errors import GradfixError
-from ._clear_watch import ClearWatch
+from ...views.clear_watch import ClearWatch
 from ._zero import PassState, listed, reduces_now, sums_of
 from ._zero_discard import covers_all, discard, keeps_known_sums, parameters_of
 

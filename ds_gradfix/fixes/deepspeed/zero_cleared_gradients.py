@@ -9,8 +9,8 @@ def install(edits: Edits) -> None:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     from ...registry.shape import expect
+    from ...views.clear_watch import close_every_watch
     from . import _zero_cleared_gradients as handlers
-    from ._clear_watch import close_every_watch
 
     expect(DeepSpeedEngine, "allreduce_gradients", uses=["overlapping_partition_gradients_reduce_epilogue"])
     expect(DeepSpeedEngine, "is_gradient_accumulation_boundary", uses=["_is_gradient_accumulation_boundary"])

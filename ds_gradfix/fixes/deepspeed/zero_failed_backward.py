@@ -11,8 +11,8 @@ def install(edits: Edits) -> None:
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
     from ...registry.shape import expect
+    from ...views.clear_watch import close_every_watch
     from . import _zero_failed_backward as handlers
-    from ._clear_watch import close_every_watch
 
     expect(DeepSpeedZeroOptimizer, "reduce_ipg_grads", uses=["params_already_reduced", "extra_large_param_to_reduce"])
     expect(DeepSpeedZeroOptimizer, "_release_ipg_buffers", uses=["grads_in_partition"])

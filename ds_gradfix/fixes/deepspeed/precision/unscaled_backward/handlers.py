@@ -10,8 +10,8 @@ from typing import Any, Callable
 
 from .....errors import GradfixError
 from .....registry import Field, Original
+from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
-from ..._clear_watch import ClearWatch
 from . import PATCH, static_scale
 
 _WATCH = Field(PATCH.id, lambda engine: ClearWatch(engine.optimizer.optimizer), ClearWatch.close)

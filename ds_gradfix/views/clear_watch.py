@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from types import CodeType
 from typing import Any, Iterable, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class ClearWatch:
         self.cleared: set[int] = set()  # all three by `id`
         self.found_absent: set[int] = set()
         self.found_present: set[int] = set()
+        self.read_at: dict[int, tuple[CodeType, int]] = {}  # the script's last instruction that touched each
         self.cleared_all = False
         self.inner_optimizer = inner_optimizer
         vars(inner_optimizer).setdefault("zero_grad", _InnerZeroGrad(inner_optimizer))
@@ -86,6 +88,7 @@ def _note(parameter: Parameter, held: Any, replaced: bool) -> None:
     for watch in list(_open):
         seen = watch.found_absent if held is None else watch.found_present
         (watch.cleared if in_zero_grad or replaced else seen).add(id(parameter))
+        watch.read_at[id(parameter)] = caller.f_code, caller.f_lasti
 
 
 def _get(parameter: Parameter) -> Any:
