@@ -19,6 +19,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.ranks import RanksFailed
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
+HARMED = "only under the check"
 LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))
 
 
@@ -39,8 +40,8 @@ def checked(job, plugin):
         try:
             wrong, verdicts, stories, digests = zip(*on_ranks(DEEPSPEED, work, job.config.ranks, plugin))
         except RanksFailed as failure:
-            assert outcome_of(job, plugin).result in ("error", "hang"), f"the check breaks {job}\n{failure.output}"
-            return "failed", "", "", ()
+            fails_anyway = outcome_of(job, plugin).result in ("error", "hang")
+            return "failed", "" if fails_anyway else HARMED, failure.output, ()
     assert verdicts.count(verdicts[0]) == len(verdicts), f"the ranks disagree on {job}"
     verdict = next((each for each in ("mismatch", "match") if each in verdicts[0]), "not checked")
     return "wrong" if wrong[0] else "right", verdict, stories[0], digests
@@ -52,14 +53,15 @@ def test_drawn_jobs():
         job = job_from([chance.randrange(256) for _ in range(60)])
         for plugin in (STOCK, PATCHED):
             truth, verdict, story, digests = checked(job, plugin)
+            if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:
+                truth, verdict = "other bits", HARMED
             tally[truth, verdict] += 1
             if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
                 print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
-            if truth == "right" and number % 20 == 0:
-                assert outcome_of(job, plugin).digests == digests, f"the check changes bits of {job}"
         if number % 50 == 49:
             print(dict(tally), flush=True)
     print(dict(tally))
     assert tally["right", "match"]
+    assert tally["failed", HARMED] == tally["other bits", HARMED] == 0
     assert tally["right", "mismatch"] == tally["right", "not checked"] == 0
     assert tally["wrong", "mismatch"] >= 19 * (tally["wrong", "match"] + tally["wrong", "not checked"])

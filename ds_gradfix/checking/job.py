@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 class Job(Protocol):
     model: Any  # as `audit` takes it
-    steps_taken: int  # skipped ones included
+
+    @property
+    def steps_taken(self) -> int:
+        """Skipped ones included."""
 
     def ranks(self) -> dist.ProcessGroup | None:
         """Those that take the steps together."""

@@ -40,8 +40,8 @@ class Catalogue:
 
     def __init__(self, ledger: Ledger, team: Team) -> None:
         own = [
-            Entry(p.identity, p.name, p.stage, count, p.split, p.tied, p.parameter.dtype, not p.parameter.requires_grad)
-            for p, count in zip(ledger.layout.parameters, ledger.samples.counts)
+            Entry(p.identity, p.name, p.stage, count, p.split, p.tied, p.parameter.dtype, frozen)
+            for p, count, frozen in zip(ledger.layout.parameters, ledger.samples.counts, ledger.frozen_at_start)
         ]
         everyones = sorted(itertools.chain(*team.gather(own)), key=lambda entry: entry.stage or 0)
         self.holders = collections.Counter(entry.identity for entry in everyones)

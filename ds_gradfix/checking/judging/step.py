@@ -58,7 +58,8 @@ class Judge:
 
     def before_update(self, weights: torch.Tensor, rules: Rules) -> Judgement:
         """`weights` are what `read_weights` gave when the step began."""
-        ledger, judgement, faults = self._ledger, Judgement(rules.number), []
+        ledger, judgement = self._ledger, Judgement(rules.number)
+        faults: list[boundaries.Fault] = []
         if ledger.relay is not None:
             faults, scale, all_seen = boundaries.judge(ledger.relay, self._team)
             ledger.produced.rescale(1.0 if scale is None else scale)

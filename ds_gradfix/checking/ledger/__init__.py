@@ -26,6 +26,7 @@ class Ledger:
         self.consumed = Consumed(self.samples)
         self.relay = Relay(stages, layout.device) if stages > 1 else None
         self.loss_weights: collections.deque[tuple[torch.Tensor, float]] = collections.deque(maxlen=MOST_LOSS_WEIGHTS)
+        self.frozen_at_start = [not each.requires_grad for each in self.samples.parameters]
         self.dtypes = set(layout.dtypes)
         self.edited = torch.zeros(len(layout.parameters), dtype=torch.bool, device=layout.device)  # by the script
         self._masters: Sequence[Holding] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -38,6 +39,13 @@ _CACHE = re.compile(r"/(\.cache|\.triton|torchinductor[^/]*|__pycache__)/")
 
 def _is_checkpoint(path: str) -> bool:
     return bool(_CHECKPOINT.search(os.path.basename(path))) and not _CACHE.search(os.path.abspath(path))
+
+
+def _holds_a_checkpoint(path: str) -> bool:
+    """Under any name: `torch.save` writes a zip file or a pickle."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4).startswith((b"PK\x03\x04", b"\x80")) and not _CACHE.search(os.path.abspath(path))
+    return False
 
 
 def _path_in(value: Any) -> str | None:
@@ -102,7 +110,8 @@ class SaveGuard:
         if path is None:
             return
         is_new_checkpoint = writes and self.training_has_begun and _is_checkpoint(path)
-        if is_new_checkpoint or any(_is_checkpoint(each) and self._is_users(each) for each in _files_under(path)):
+        users = filter(self._is_users, _files_under(path))
+        if is_new_checkpoint or any(_is_checkpoint(each) or _holds_a_checkpoint(each) for each in users):
             self._stop(f"the script was stopped as it was about to {'write' if writes else 'remove'} {path}")
 
 

@@ -1,0 +1,71 @@
+"""The check on DeepSpeed's pipelines, on real ranks."""
+
+import dataclasses
+
+import pytest
+import torch.distributed as dist
+from check_support import require_check
+
+import ds_gradfix
+from ds_gradfix.checking.judging import weights
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify.compare import compare
+from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as models
+from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
+from ds_gradfix.verify.trial import on_ranks
+
+TIED = Pipeline(models.tied, models.tokens)
+
+
+def checked(pipeline, plant=lambda engine: None):
+    """The report, which the config flag has started, and the digests of the ranks' updates."""
+
+    def work(device):
+        engine, layers = dataclasses.replace(pipeline, config={**pipeline.config, "gradfix": {"check": True}}).start()
+        plant(engine)
+        check = ds_gradfix.check(engine)
+        loss = pipeline.train(engine, layers, range(pipeline.steps))
+        return check.report, compare(pipeline.rows(layers, loss, device)).digest
+
+    require_check(DEEPSPEED)
+    reports, digests = zip(*on_ranks(DEEPSPEED, work, pipeline.stages * pipeline.replicas))
+    assert reports.count(reports[0]) == len(reports)
+    return reports[0], list(digests)
+
+
+RIGHT_JOBS = {
+    "tied_clipped": dataclasses.replace(TIED, clip=0.05),
+    "two_streams_zero1": Pipeline(models.two_streams, replicas=2, config={"zero_optimization": {"stage": 1}}),
+    "frozen_stage": Pipeline(models.frozen_first_stage, models.tokens, only_trainable=True),
+    "one_stage": Pipeline(models.plain, stages=1, replicas=2),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_JOBS)
+def test_a_right_pipeline_matches_and_keeps_every_bit(name):
+    pipeline = RIGHT_JOBS[name]
+    report, digests = checked(pipeline)
+    assert (report.verdict, report.steps, report.not_covered) == ("match", [1, 2], [])
+    assert digests == on_ranks(DEEPSPEED, lambda device: compare(pipeline.run(device)).digest, len(digests))
+
+
+def test_a_gradient_that_is_halved_between_the_stages():
+    def plant(engine):
+        def halve(module, inputs):
+            if dist.get_rank() == 1:
+                inputs[0].grad_fn.register_hook(lambda gradients, _: tuple(each / 2 for each in gradients))
+
+        engine.module.register_forward_pre_hook(halve)
+
+    report, _ = checked(Pipeline(models.plain), plant)
+    assert {(each.stage, round(each.ratio, 3)) for each in report.findings} == {(0, 0.5)}
+    assert report.findings[0].cause == "a stage used 0.5 times the gradient that the next stage sent"
+
+
+def test_a_tied_weight_that_has_drifted():
+    def plant(engine):
+        for module in engine.module.tied_modules.values():
+            module.weight.data += 0.1 * dist.get_rank()
+
+    report, _ = checked(TIED, plant)
+    assert {each.cause for each in report.findings} == {weights.TIED_DIFFER}
