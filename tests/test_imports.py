@@ -14,7 +14,8 @@ SOURCE = Path(__file__).resolve().parent.parent / "ds_gradfix"
 LAYERS = [
     {"errors", "log", "containers"},
     {"variables"},
-    {"registry", "views", "peers"},
+    {"registry", "views"},
+    {"peers"},
     {"boundary"},
     {"fixes"},
     {"checking"},
