@@ -21,7 +21,7 @@ MOST_STEPS = 3
 class MergedAudit:
     def __init__(self, model: Any, steps: int) -> None:
         self.steps = min(steps, MOST_STEPS)
-        self._audit = Audit(model, roots_of(model), self.steps, say=lambda _: None)
+        self._audit = Audit(model, roots_of(model), self.steps, in_check=True)
 
     def finish(self) -> None:
         self._audit.finish()

@@ -36,10 +36,9 @@ def start(model: Any, steps: int) -> Audit:
 class Audit:
     """`findings` fills as verdicts are reached, and is complete once `finished`. Also a context manager."""
 
-    def __init__(
-        self, model: Any, roots: dict[str, torch.nn.Module], steps: int, say: Callable[[str], None] | None = None
-    ) -> None:
-        self._say = say or log.say
+    def __init__(self, model: Any, roots: dict[str, torch.nn.Module], steps: int, in_check: bool = False) -> None:
+        """`in_check`: the check speaks for it, and has an optimizer whose steps need no guessing."""
+        self._say: Callable[[str], None] = (lambda _: None) if in_check else log.say
         self.findings: list[Finding] = []
         self.finished = False
         self._key, self._wanted = tuple(map(id, roots.values())), steps
@@ -50,7 +49,8 @@ class Audit:
         self._reached: set[str] = set()
         self._nonzero: set[str] = set()
         self._steps = self._settled_steps = self._skipped_steps = self._passes = 0
-        self._on_engine = self._told_of_steps = frameworks.is_engine(self._model)
+        self._on_engine = frameworks.is_engine(self._model)
+        self._told_of_steps = self._on_engine or in_check
         self._locate()
         for root in roots.values():
             self._hooks.before_forward(root, self._before_forward)

@@ -19,6 +19,7 @@ from .counterparts import Counterparts
 from .evidence import Evidence, Rules, exchange, exchange_weights, read_weights
 from .weights import WeightJudge
 
+_MOST_FINDINGS = 100_000  # a wrong job may be checked for weeks
 _FAR_FROM_OVERFLOW = torch.finfo(torch.float16).max / 32
 
 
@@ -106,7 +107,8 @@ class Judge:
     def enter(self, judgement: Judgement, report: Report) -> None:
         """Of a step that counts."""
         report.steps.append(judgement.number)
-        report.findings += judgement.findings
+        if len(report.findings) < _MOST_FINDINGS:
+            report.findings += judgement.findings
         report.worst_error = max(report.worst_error, judgement.worst_error)
         report.loss_weights = judgement.loss_weights
         for gap in judgement.gaps:
