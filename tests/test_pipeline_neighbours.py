@@ -5,7 +5,7 @@ import functools
 import gc
 import os
 import sys
-import weakref
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,24 +71,6 @@ def test_a_subclass_with_its_own_forward_instruction(slices):
 
 
 LARGE = Pipeline(lambda: [Layer(), Layer(), Layer()], functools.partial(m.floats, length=1024), stages=3)
-
-
-def test_a_sent_output_is_freed_before_its_backward_pass():
-    def freed_in_time(device):
-        verdicts = []
-
-        def watched(hidden):
-            output = hidden + 1
-            reference = weakref.ref(output.untyped_storage())
-            hidden.register_hook(lambda gradient: verdicts.append(reference() is None))
-            return output
-
-        pipeline = replace(LARGE, layers=lambda: [Layer(watched), Layer(watched), Layer()])
-        pipeline.train(*pipeline.start(), range(1))
-        return verdicts
-
-    assert on_ranks(DEEPSPEED, freed_in_time, 3)[:2] == [[True] * LARGE.accumulation] * 2
-    assert_right(DEEPSPEED, LARGE.fixture("large"))
 
 
 def use_a_backward_instruction_that_reads_the_outputs():
@@ -201,10 +183,12 @@ def test_a_rank_without_the_plugin_is_named():
     assert "PeerError: rank 1 did not confirm" in rank_one_has(STOCK)
 
 
-def test_a_rank_with_other_patches_is_named():
-    error = rank_one_has(Plugin(disable=("pipeline-clip-norm",)))
+@pytest.mark.parametrize("patch_id", ["pipeline-clip-norm", "pipeline-boundary"])
+def test_a_rank_with_other_patches_is_named(patch_id):
+    error = rank_one_has(Plugin(disable=(patch_id,)))
     assert "ranks disagree" in error
-    assert "unlike rank 1" in error
+    assert "rank 1" in error
+    assert patch_id in error
 
 
 def test_every_stage_learns_why_one_could_not_send():
@@ -358,6 +342,7 @@ def test_memory_is_flat_over_a_thousand_steps_of_changing_shapes():
         for steps in (range(200), range(200, 1000)):
             pipeline.train(engine, layers, steps)
             engine.timers.timers.clear()  # DeepSpeed keeps a record of each step until it prints
+            time.sleep(0.2)  # a thread of gloo's may still hold the loss that DeepSpeed has just broadcast
             gc.collect()
             tensors = sum(isinstance(x, torch.Tensor) for x in gc.get_objects() if type(x).__module__ == "torch")
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -75,11 +75,6 @@ class _InnerZeroGrad:
         return type(self._optimizer).zero_grad(self._optimizer, *args, **kwargs)
 
 
-def close_every_watch() -> None:
-    for watch in list(_open):
-        watch.close()
-
-
 def _note(parameter: Parameter, held: Any, replaced: bool) -> None:
     caller = sys._getframe(2)
     in_zero_grad = caller.f_code.co_name == "zero_grad"

@@ -34,7 +34,19 @@ def _with_finished_passes(job):
     return job.with_actions(lambda action: Action("drop") if action.kind in unfinished else action)
 
 
+def _with_clears_at_the_boundary(job):
+    if job.loop != "trainer" or not (job.config.stage >= 2 or job.config.fp32_sums):
+        return job
+    return job.with_actions(lambda action: action._replace(before=0) if action.kind in ("rival", "probe") else action)
+
+
 KNOWN_FAULTS = [
+    KnownFault(
+        "after set_gradient_accumulation_boundary(False), zero_grad does not reach ZeRO's sums",
+        ">=0.18.3",  # before that, the only passes that end there are the micro-batches themselves
+        _with_clears_at_the_boundary,
+        Job(Config(stage=2, micro_batches=2), steps=((Action("rival", before=1),),), loop="trainer"),
+    ),
     KnownFault(
         "with fp32 sums and without ZeRO-2/3, zero_grad misses a pass that the engine did not finish",
         "",
@@ -42,10 +54,12 @@ KNOWN_FAULTS = [
         Job(Config(1, precision="fp16", fp32_sums=True), Model(returns="object"), ((Action("rival"),),)),
     ),
     KnownFault(
-        "a ZeRO-3 leaf module that returns a dict, or is never called, is not trained",
-        ">=0.20.2",  # before that, zero-stage3-sums stops the job
-        lambda job: job.with_model(leaf="") if job.model.leaf in ("dict", "never called") else job,
-        Job(Config(stage=3), Model(leaf="dict")),
+        "ZeRO-1 with fp32 sums miscounts two backward calls that have no forward call between them",
+        ">=0.19.8",
+        lambda job: (
+            job._replace(loop="by hand") if job.sums_in_fp32_under_zero1 and job.loop == "forwards first" else job
+        ),
+        Job(Config(1, ranks=2, precision="fp16", fp32_sums=True, micro_batches=2), loop="forwards first"),
     ),
     KnownFault(
         "a loop that clears only the gradients that are not None does not reach ZeRO's sums",
