@@ -39,7 +39,7 @@ def test_a_script_is_wrong_on_stock_right_with_the_patches_and_saves_nothing(tmp
     if release_is(">=0.20.2"):  # some earlier releases lose the first pass anyway
         assert "all 2 parameters got 2 times their gradient" in done.stdout
         assert done.stdout.endswith("Without the patches this job trains on wrong gradients. With them it is right.\n")
-    assert "1 of 2 steps checked" in done.stderr or "2 of 2 steps checked" in done.stderr
+    assert done.stderr.count("2 of 2 steps checked") == 2
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pt": "the user's"}
 
 

@@ -10,6 +10,7 @@ import tempfile
 
 import pytest
 from check_support import require_check
+from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.script import Script
 from jobs.strategies import job_from
@@ -47,6 +48,12 @@ def checked(job, plugin):
     return "wrong" if wrong[0] else "right", verdict, stories[0], digests
 
 
+def is_for_a_known_fault(job, plugin):
+    """The reference sees only the rounded weights, so the check can find a fault that it misses."""
+    avoiding = avoiding_known_faults(job)
+    return avoiding != job and checked(avoiding, plugin)[:2] == ("right", "match")
+
+
 def test_drawn_jobs():
     chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
     for number in range(LONG_RUN or 8):
@@ -55,6 +62,8 @@ def test_drawn_jobs():
             truth, verdict, story, digests = checked(job, plugin)
             if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:
                 truth, verdict = "other bits", HARMED
+            if (truth, verdict) == ("right", "mismatch") and is_for_a_known_fault(job, plugin):
+                truth = "wrong by less than the weights' rounding"
             tally[truth, verdict] += 1
             if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
                 print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)

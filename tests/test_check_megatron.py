@@ -1,13 +1,16 @@
 """The check on Megatron-Core's DDP, optimizers and schedules, on real ranks."""
 
 import functools
+import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from check_support import require_check
+from check_support import check_log, require_check
 from torch import nn
 
+import _ds_gradfix_boot
 import ds_gradfix
 from ds_gradfix.checking.judging import causes
 from ds_gradfix.fixes import MEGATRON
@@ -22,19 +25,33 @@ def stand_in_for_cuda_types():
     torch.Tensor.type = lambda t, *a, **k: kind(t, *a, **k) if a or k else kind(t).replace("torch.", "torch.cuda.")
 
 
+def stand_in_for_fused_accumulation():
+    """Apex's kernel adds a weight's gradient straight to `main_grad`."""
+    from megatron.core.tensor_parallel import layers
+
+    def accumulate(inputs, gradient, main_grad):
+        main_grad += gradient.t() @ inputs
+
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)
+
+
 def train(device, stages=1, chunks=1, ddp=(), frozen=gpt.NOTHING, plant=None, checks=True, raises=False, **options):
     """The check's report, and the weights after three steps of a tied GPT."""
     from megatron.core import distributed, optimizer
 
     stand_in_for_cuda_types()
+    stand_in_for_fused_accumulation()
     ddp, config = dict(ddp), jobs.start(device, stages, chunks, **options)
     config.finalize_model_grads_func = distributed.finalize_model_grads
     models = []
     for chunk, stage in enumerate(range(dist.get_rank() % stages, stages * chunks, stages)):
         model = gpt._build(config, device, True, stage, stages * chunks, chunk if chunks > 1 else None)
         gpt._set_weights(model, stage, True, frozen)
-        models.append(jobs.data_parallel(config, model, **ddp))
-    settings = optimizer.OptimizerConfig(lr=0.01, clip_grad=0.1, use_distributed_optimizer=bool(ddp))
+        models.append(jobs.data_parallel(config, model.to(config.params_dtype), **ddp))
+    settings = optimizer.OptimizerConfig(
+        lr=0.01, clip_grad=0.1, bf16=config.bf16, use_distributed_optimizer="use_distributed_optimizer" in ddp
+    )
     stepper = optimizer.get_megatron_optimizer(settings, models)
     plant and plant(models)
     check = ds_gradfix.check(models, stepper, raise_on_mismatch=raises) if checks else None
@@ -62,8 +79,12 @@ def run(plugin=PATCHED, ranks=2, work=train, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"ddp": {"use_distributed_optimizer": True, "overlap_grad_reduce": True}}, {"stages": 2, "chunks": 2}],
-    ids=["distributed_optimizer", "virtual_stages"],
+    [
+        {"ddp": {"use_distributed_optimizer": True, "overlap_grad_reduce": True}, "gradient_accumulation_fusion": True},
+        {"ddp": {"grad_reduce_in_fp32": True}, "bf16": True, "params_dtype": torch.bfloat16},
+        {"stages": 2, "chunks": 2},
+    ],
+    ids=["distributed_optimizer_fused", "bf16", "virtual_stages"],
 )
 def test_a_right_job_matches_and_keeps_every_bit(options):
     report, weights = run(**options)
@@ -88,6 +109,18 @@ def test_layers_that_stock_recomputes_behind_a_frozen_embedding_get_none():
     report, _ = run(STOCK, ranks=1, frozen="^embedding|^output", **gpt.RECOMPUTE)
     assert {(each.ratio, each.cause) for each in report.findings} == {(0, causes.IN_CHECKPOINT)}
     assert all(".layers.0." in each.parameter for each in report.findings)
+
+
+def test_the_variable_checks_an_optimizer_as_it_is_built():
+    def work(device):
+        os.environ["DS_GRADFIX_CHECK"] = "1"
+        _ds_gradfix_boot.start()
+        log = check_log()
+        train(device, checks=False)
+        return log(), None
+
+    (said,) = run(ranks=1, work=work)[0]
+    assert "check: match: 16 parameters in steps 1 to 3" in said
 
 
 def test_what_is_neither_an_engine_nor_megatrons_is_refused():

@@ -77,6 +77,7 @@ class _Watcher:
         while True:
             code, now = process.poll(), time.monotonic()
             self._read(to_the_end=code is not None)
+            self._show_progress(now)
             ended = [status for status in run.statuses.values() if status.ended is not None]
             if ended:
                 ended_at = ended_at or now
@@ -88,7 +89,6 @@ class _Watcher:
             elif timeout is not None and now > self._started + timeout:
                 run.failure = f"the job was still running after {timeout:g} s"
                 return
-            self._show_progress(now)
             time.sleep(0.05)
 
     def _read(self, to_the_end: bool) -> None:

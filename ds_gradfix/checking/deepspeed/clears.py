@@ -22,7 +22,7 @@ def _guards_a_clear(code: CodeType, offset: int) -> bool:
     later = (each for each in dis.get_instructions(code) if each.offset > offset and each.opname != "EXTENDED_ARG")
     ahead = list(itertools.islice(later, _LOOK_AHEAD))
     for value, instruction in zip([None, None, *ahead], ahead):
-        stores_none = instruction.opname == "STORE_ATTR" and value is not None and value.argval is None
+        stores_none = instruction.opname == "STORE_ATTR" and value is not None and value.argrepr == "None"
         if instruction.argval == "grad" and (stores_none or instruction.opname == "DELETE_ATTR"):
             return True
     return any(instruction.argval == "zero_" for instruction in ahead)

@@ -32,7 +32,8 @@ class EnginePasses:
     def install(self, hooks: Hooks, edits: Edits) -> None:
         self._divisions.install(edits)
         self._ledger.produced.on_first_arrival = self._first_arrival
-        hooks.before_forward(self._engine.module, self._before_forward)
+        for module in (self._engine, self._engine.module):  # a hook on a compiled one is silent
+            hooks.before_forward(module, self._before_forward)
         edits.wrap(DeepSpeedEngine, "backward", self._engine_backward)
         wrap_in_module(edits, torch.autograd, "backward", self._direct_backward)
         if hasattr(DeepSpeedEngine, "scale"):

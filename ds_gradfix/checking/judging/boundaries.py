@@ -41,10 +41,10 @@ class Crossings(NamedTuple):
 
 
 def judge(relay: Relay, team: Team) -> Crossings:
-    known = relay.sums.new_zeros(4)
+    facts = [0, relay.scale is not None, roundoff_of(relay.dtypes) * bool(relay.dtypes), bool(relay.dtypes)]
+    known = torch.tensor(facts, dtype=torch.float32, device="cpu").to(relay.sums.device, non_blocking=True)
     if relay.scale is not None:
-        known[0], known[1] = relay.scale, 1
-    known[2], known[3] = roundoff_of(relay.dtypes) * bool(relay.dtypes), bool(relay.dtypes)
+        known[0] = relay.scale
     sums, known = team.sums(relay.sums, known)
     scale, knowers, roundoff, measurers = known.tolist()
     share = max(_LEAST_TOLERANCE, 4 * roundoff / max(measurers, 1))
