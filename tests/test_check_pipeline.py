@@ -62,6 +62,15 @@ def test_a_gradient_that_is_halved_between_the_stages():
     assert report.findings[0].cause == "a stage used 0.5 times the gradient that the next stage sent"
 
 
+def test_a_tensor_that_loses_its_graph_between_the_stages():
+    def plant(engine):
+        if dist.get_rank() == 1:
+            engine.module.register_forward_pre_hook(lambda _, args: ((args[0][0], args[0][1].detach()),), prepend=True)
+
+    report, _ = checked(Pipeline(models.two_streams), plant)
+    assert {(each.stage, "without its graph" in each.cause) for each in report.findings} == {(0, True)}
+
+
 def test_a_tied_weight_that_has_drifted():
     def plant(engine):
         for module in engine.module.tied_modules.values():

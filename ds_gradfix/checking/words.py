@@ -90,7 +90,7 @@ def _what(group: Sequence[Finding]) -> str:
         return (
             "got none" if abs(ratio) < 1e-12 else f"got {ratio:.3g} {'of' if 0 < ratio < 1 else 'times'} {its} gradient"
         )
-    size = "entirely wrong" if worst > 100 else f"off by {'up to ' * (len(group) > 1)}{100 * worst:.3g}%"
+    size = "wrong" if worst > 100 else f"off by {'up to ' * (len(group) > 1)}{100 * worst:.3g}%"
     return f"got a gradient that is {size}" if group[0].of == GRADIENT else f"had values that are {size}"
 
 

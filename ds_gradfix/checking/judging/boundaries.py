@@ -20,6 +20,7 @@ class Fault(NamedTuple):
     of_activations: bool
     ratio: float
     error: float
+    is_cut: bool = False
 
     @property
     def is_a_factor(self) -> bool:
@@ -27,6 +28,8 @@ class Fault(NamedTuple):
 
     @property
     def cause(self) -> str:
+        if self.is_cut:
+            return f"a tensor that needs a gradient reached stage {self.boundary + 1} without its graph"
         if self.of_activations:
             return f"stage {self.boundary + 1} did not compute on the activations that stage {self.boundary} sent"
         if self.is_a_factor:
@@ -45,11 +48,15 @@ def judge(relay: Relay, team: Team) -> Crossings:
     known = torch.tensor(facts, dtype=torch.float32, device="cpu").to(relay.sums.device, non_blocking=True)
     if relay.scale is not None:
         known[0] = relay.scale
-    sums, known = team.sums(relay.sums, known)
+    sums, known, graphs = team.sums(relay.sums, known, relay.graphs.to(relay.sums.device, non_blocking=True))
     scale, knowers, roundoff, measurers = known.tolist()
     share = max(_LEAST_TOLERANCE, 4 * roundoff / max(measurers, 1))
     seen = (sums[:, ACTIVATIONS, :, SEEN, 0] > 0).all(1).tolist()
     faults = [fault for n, sides in enumerate(sums) if seen[n] and (fault := _fault(n, sides, share))]
+    cuts = (graphs[:, LATER] < graphs[:, EARLIER]).any(1).tolist()
+    faults = faults or [
+        Fault(n, False, math.inf, math.inf, is_cut=True) for n, cut in enumerate(cuts) if cut and seen[n]
+    ]
     return Crossings(faults, scale / knowers if knowers else None, all(seen))
 
 

@@ -38,13 +38,18 @@ class Relay:
         self.sums = torch.zeros(stages - 1, 2, 2, 3, PER_TENSOR, dtype=torch.float32, device=device)
         self.scale: torch.Tensor | None = None  # known on the last stage: from raw gradients to PyTorch's
         self.dtypes: set[torch.dtype] = set()
+        # How many activations have a graph, real and complex ones apart: stock gives every real one a graph.
+        self.graphs = torch.zeros(stages - 1, 2, 2, dtype=torch.float32, device="cpu")
 
     def reset(self) -> None:
         self.sums.zero_()
+        self.graphs.zero_()
         self.scale = None
 
     def activation(self, boundary: int, side: int, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the stamp that `gradient` needs."""
+        if tensor.requires_grad:
+            self.graphs[boundary, side, int(tensor.is_complex())] += 1
         values = self._sample(tensor).nan_to_num(7.0).atan()
         self._add(boundary, ACTIVATIONS, side, values)
         return values + 2
