@@ -389,4 +389,4 @@ def test_memory_and_traffic_follow_the_number_of_tensors_and_collectives_follow_
     sent = []
     small, wide, deep = run(work)
     assert wide == small
-    assert deep[1] == small[1] == 3 and deep[2] > small[2]
+    assert deep[1] == small[1] == 2 and deep[2] > small[2]

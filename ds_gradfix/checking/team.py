@@ -64,16 +64,16 @@ class Team:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def sums(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self._reduce(dist.ReduceOp.SUM, tensors)
-
-    def maxima(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return self._reduce(dist.ReduceOp.MAX, tensors)
-
-    def _reduce(self, operation: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """One collective and one wait for the device. The results are on the host, in double precision."""
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
-        if self.size > 1:
-            dist.all_reduce(flat, operation, self._group)
-        parts = flat.cpu().double().split([tensor.numel() for tensor in tensors])
+    def reduce(self, sums: Sequence[torch.Tensor] = (), maxima: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """One collective for each kind, and one wait for the device. The results are doubles on the host."""
+        flats, works = [], []
+        for operation, group in ((dist.ReduceOp.SUM, sums), (dist.ReduceOp.MAX, maxima)):
+            if group:
+                flats.append(torch.cat([tensor.flatten() for tensor in group]))
+                if self.size > 1:
+                    works.append(dist.all_reduce(flats[-1], operation, self._group, async_op=True))
+        for work in works:
+            work.wait()
+        tensors = [*sums, *maxima]
+        parts = torch.cat(flats).cpu().double().split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
+
+import torch
 
 from ..registry import Edits
 from .hooks import Hooks
@@ -33,21 +34,27 @@ class Window:
         for failure in self._failures:  # hooks may be missing
             ledger.doubts.add(failure)
         weights = read_weights(ledger, after_update=False)
-        before_update = functools.lru_cache(maxsize=None)(lambda: judge.before_update(weights, rules))
+        early: Judgement | None = None
 
         def on_ready() -> None:
-            if stops_early and before_update().findings:
-                raise _Stopped
+            nonlocal early
+            if stops_early and early is None:
+                early = judge.judge(weights, rules)
+                if early.findings:
+                    raise _Stopped(early)
 
         try:
             with self._job.updating(ledger, bool(rules.clip), on_ready):
                 result = step()
-            judgement = before_update()
-            if judgement.counts:
-                judge.after_update(judgement, rules)
-            return result, judgement
-        except _Stopped:
-            return None, before_update()
+            updated = read_weights(ledger, after_update=True)
+            if not stops_early:
+                return result, judge.judge(torch.cat([weights, updated]), rules)
+            early = early or judge.judge(weights, rules)  # other ranks may have been ready before their update
+            if early.counts:
+                judge.add_update(early, updated)
+            return result, early
+        except _Stopped as stopped:
+            return None, stopped.args[0]
         finally:
             ledger.turn_page()
 

@@ -48,7 +48,7 @@ def judge(relay: Relay, team: Team) -> Crossings:
     known = torch.tensor(facts, dtype=torch.float32, device="cpu").to(relay.sums.device, non_blocking=True)
     if relay.scale is not None:
         known[0] = relay.scale
-    sums, known, graphs = team.sums(relay.sums, known, relay.graphs.to(relay.sums.device, non_blocking=True))
+    sums, known, graphs = team.reduce([relay.sums, known, relay.graphs.to(known.device, non_blocking=True)])
     scale, knowers, roundoff, measurers = known.tolist()
     share = max(_LEAST_TOLERANCE, 4 * roundoff / max(measurers, 1))
     seen = (sums[:, ACTIVATIONS, :, SEEN, 0] > 0).all(1).tolist()

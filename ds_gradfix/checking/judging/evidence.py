@@ -31,11 +31,6 @@ class Range(NamedTuple):
     low: torch.Tensor
     held: torch.Tensor
 
-    @classmethod
-    def of(cls, maxima: torch.Tensor, negated_minima: torch.Tensor) -> Range:
-        held = maxima != ABSENT
-        return cls(maxima.masked_fill(~held, 0), -negated_minima.masked_fill(~held, 0), held)
-
 
 class Weights(NamedTuple):
     model: Range
@@ -46,6 +41,7 @@ class Evidence(NamedTuple):
     page: torch.Tensor  # of produced gradients, summed over the ranks
     used: Range
     weights: Weights  # before the update
+    updated: Weights | None  # after it, if it has been made
     squares: torch.Tensor  # for each entry: of its whole gradient, as the optimizer gets it
     arrived: torch.Tensor  # for each entry
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
@@ -69,13 +65,12 @@ def _underflow_of(dtypes: Iterable[torch.dtype]) -> float:
 def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
     """Two of this rank's rows: the model's weights, and their master copies."""
     layout, samples = ledger.layout, ledger.samples
-    rows = torch.stack([samples.row(ABSENT)] * 2)
     with ledger.doubts:
         weights: Sequence[Holding] = layout.weights()
         if layout.gathers_late:
             weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
-        rows = torch.stack([read_finite(samples, weights), read_finite(samples, ledger.masters())])
-    return rows
+        return torch.stack([read_finite(samples, weights), read_finite(samples, ledger.masters())])
+    return torch.stack([samples.row(ABSENT)] * 2)  # after a failure, which is now a doubt
 
 
 def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:
@@ -84,27 +79,31 @@ def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _ranges(maxima: torch.Tensor) -> list[Range]:
-    return list(map(Range.of, *maxima.chunk(2)))
+    held = maxima != ABSENT
+    highs, negated_lows = (maxima.masked_fill(~held, 0)).chunk(2)
+    return list(map(Range, highs, -negated_lows, held))
 
 
 def exchange_weights(rows: torch.Tensor, catalogue: Catalogue, team: Team) -> Weights:
-    return Weights(*_ranges(*team.maxima(_both_ways(catalogue, rows))))
+    return Weights(*_ranges(*team.reduce(maxima=[_both_ways(catalogue, rows)])))
 
 
 def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, team: Team) -> Evidence:
     used, totals = ledger.samples.row(ABSENT), ledger.consumed.squares.new_zeros(4, len(ledger.samples.counts))
     with ledger.doubts:
         used, totals = _used(ledger), _totals(ledger)
-    page, totals = team.sums(catalogue.rows_to_add(ledger.produced.page()), catalogue.totals_to_add(totals))
-    rows = _both_ways(catalogue, torch.cat([used[None], weights]))
-    rows, scalars, losses = team.maxima(rows, _scalars(ledger), _loss_weights(ledger))
+    page, totals, rows, scalars, losses = team.reduce(
+        sums=[catalogue.rows_to_add(ledger.produced.page()), catalogue.totals_to_add(totals)],
+        maxima=[_both_ways(catalogue, torch.cat([used[None], weights])), _scalars(ledger), _loss_weights(ledger)],
+    )
     used_range, *weight_ranges = _ranges(rows)
     squares, elements, arrived, edited = totals
     stepped, doubted, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
     return Evidence(
         page,
         used_range,
-        Weights(*weight_ranges),
+        Weights(*weight_ranges[:2]),
+        Weights(*weight_ranges[2:]) if weight_ranges[2:] else None,
         squares / elements.round().clamp(min=1),  # which counts how many ranks hold each element
         arrived > 0,
         edited > 0,

@@ -16,7 +16,7 @@ from ..team import Team
 from . import boundaries, causes, gradients
 from .catalogue import Catalogue, flags
 from .counterparts import Counterparts
-from .evidence import Evidence, Rules, exchange, exchange_weights, read_weights
+from .evidence import Evidence, Rules, Weights, exchange, exchange_weights
 from .weights import WeightJudge
 
 _MOST_FINDINGS = 100_000  # a wrong job may be checked for weeks
@@ -57,8 +57,8 @@ class Judge:
         # For each entry, over the judged steps:
         self._held, self._arrived, self._seen = torch.zeros(3, len(catalogue.entries), dtype=torch.bool, device="cpu")
 
-    def before_update(self, weights: torch.Tensor, rules: Rules) -> Judgement:
-        """`weights` are what `read_weights` gave when the step began."""
+    def judge(self, weights: torch.Tensor, rules: Rules) -> Judgement:
+        """`weights` are the rows of `read_weights` from before the update and, if it has been made, after it."""
         ledger, judgement = self._ledger, Judgement(rules.number)
         faults: list[boundaries.Fault] = []
         if ledger.relay is not None:
@@ -85,6 +85,8 @@ class Judge:
         elif not judgement.findings:
             seen = "gradients that are not finite" if overflowed.any() else "no gradient that the check could see"
             return Judgement(rules.number, doubt=f"backward produced {seen}")
+        if evidence.updated is not None:
+            self._judge_update(judgement, evidence.updated)
         self._held |= held
         self._arrived |= evidence.arrived
         return judgement
@@ -99,10 +101,13 @@ class Judge:
         judgement.add(self._findings(lost, rules.number, 0.0, 1.0, causes.SKIPPED_FOR_DROPPED))
         return judgement
 
-    def after_update(self, judgement: Judgement, rules: Rules) -> None:
-        weights = exchange_weights(read_weights(self._ledger, after_update=True), self.catalogue, self._team)
+    def add_update(self, judgement: Judgement, weights: torch.Tensor) -> None:
+        """To a judgement that was made before the update."""
+        self._judge_update(judgement, exchange_weights(weights, self.catalogue, self._team))
+
+    def _judge_update(self, judgement: Judgement, weights: Weights) -> None:
         self._counterparts.learn_from(weights)
-        judgement.add(self._weights.findings(weights, rules.number, judgement.tolerance, after_update=True))
+        judgement.add(self._weights.findings(weights, judgement.number, judgement.tolerance, after_update=True))
 
     def enter(self, judgement: Judgement, report: Report) -> None:
         """Of a step that counts."""
