@@ -33,10 +33,10 @@ def test_a_script_is_wrong_on_stock_right_with_the_patches_and_saves_nothing(tmp
     done = check(tmp_path, "--steps", "2", "--timeout", "200", "--", SCRIPTS / "drops_a_batch.py", **ONE_RANK)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "patched  match: 2 parameters in steps 1 to 2" in done.stdout
-    assert "patches that acted: zero-cleared-gradients" in done.stdout
     assert "weight of a micro-batch's loss: 1" in done.stdout
     assert "saves that were left out: DeepSpeedEngine.save_checkpoint, torch.save" in done.stdout
     if release_is(">=0.20.2"):  # some earlier releases lose the first pass anyway
+        assert "patches that acted: zero-cleared-gradients" in done.stdout
         assert "all 2 parameters got 2 times their gradient" in done.stdout
         assert done.stdout.endswith("Without the patches this job trains on wrong gradients. With them it is right.\n")
     assert done.stderr.count("2 of 2 steps checked") == 2
@@ -128,4 +128,5 @@ def test_a_hugging_face_script_under_deepspeeds_launcher_from_the_wheel(installe
     assert (done.returncode, "patched  match: 21 parameters in steps 1 to 3" in done.stdout) == (0, True)
     if release_is("==0.18.4"):
         assert "stock    MISMATCH in step 1" in done.stdout
+        assert "patches that acted: zero-offload-accumulation" in done.stdout
     assert not list((tmp_path / "out").glob("*"))

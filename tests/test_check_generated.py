@@ -13,7 +13,7 @@ from check_support import require_check
 from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.script import Script
-from jobs.strategies import job_from
+from jobs.strategies import job_from, release_is
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
@@ -49,9 +49,10 @@ def checked(job, plugin):
 
 
 def is_for_a_known_fault(job, plugin):
-    """The reference sees only the rounded weights, so the check can find a fault that it misses."""
+    """The reference sees only rounded weights, and ZeRO-3's only as shards, so it misses some faults."""
+    races = plugin == STOCK and job.config.persistent and release_is("<0.19.8")  # see zero-stage3-gather-wait
     avoiding = avoiding_known_faults(job)
-    return avoiding != job and checked(avoiding, plugin)[:2] == ("right", "match")
+    return (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match")
 
 
 def test_drawn_jobs():
@@ -63,7 +64,7 @@ def test_drawn_jobs():
             if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:
                 truth, verdict = "other bits", HARMED
             if (truth, verdict) == ("right", "mismatch") and is_for_a_known_fault(job, plugin):
-                truth = "wrong by less than the weights' rounding"
+                truth = "a known fault that the reference misses"
             tally[truth, verdict] += 1
             if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
                 print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
