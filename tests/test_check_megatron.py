@@ -70,8 +70,8 @@ def train(device, stages=1, chunks=1, ddp=(), frozen=gpt.NOTHING, plant=None, ch
 
 def run(plugin=PATCHED, ranks=2, work=train, **options):
     require_check(MEGATRON)
-    if not may_hold(">=0.12", installed_version(MEGATRON)):
-        pytest.skip("older releases of the optimizer need a GPU")
+    if not may_hold(">=0.13", installed_version(MEGATRON)):
+        pytest.skip("older releases of the optimizer need a GPU or Transformer Engine")
     reports, weights = zip(*on_ranks(MEGATRON, functools.partial(work, **options), ranks, plugin))
     assert reports.count(reports[0]) == len(reports)
     return reports[0], weights
