@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, AbstractSet, Any, Callable
 from ....registry import Field, Shared
 
 if TYPE_CHECKING:
-    from ..engine._clear_watch import ClearWatch
+    from ....views.clear_watch import ClearWatch
 
 # Set on the class of an optimizer that stands in for one which leaves the gradients in `.grad`.
 FOLLOWS_EVERY_CLEAR = "_gradfix_follows_every_clear"

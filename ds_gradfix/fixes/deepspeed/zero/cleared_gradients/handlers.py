@@ -9,8 +9,8 @@ from typing import Any
 
 from .....log import say
 from .....registry import Field, Original
+from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine, is_enabled
-from ...engine._clear_watch import ClearWatch
 from .._discard import discard, holds_sums, keeps_known_sums, parameters_of
 from ..names import names_in
 from ..sums import FOLLOWS_EVERY_CLEAR, SUMS, Sums

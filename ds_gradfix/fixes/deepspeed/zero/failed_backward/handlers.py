@@ -16,10 +16,10 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from .....errors import GradfixError
 from .....registry import Field, Original
+from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
 from .....views.stage3 import Stage3
 from .....views.zero import Zero, buckets_of, reduces_now
-from ...engine._clear_watch import ClearWatch
 from .._discard import covers_all, discard, keeps_known_sums, parameters_of
 from ..names import names_in
 from ..sums import SUMS

@@ -1,0 +1,77 @@
+"""On drawn jobs, the check agrees with single-process PyTorch.
+
+Set DS_GRADFIX_TEST_CHECKS to a number of jobs, and DS_GRADFIX_TEST_SEED, for a long run. Each runs stock and patched.
+"""
+
+import collections
+import os
+import random
+import tempfile
+
+import pytest
+from check_support import require_check
+from jobs.known_faults import avoiding_known_faults
+from jobs.outcome import outcome_of
+from jobs.script import Script
+from jobs.strategies import job_from, release_is
+
+import ds_gradfix
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify.ranks import RanksFailed
+from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
+
+HARMED = "only under the check"
+LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))
+
+
+@pytest.fixture(autouse=True)
+def _deepspeed():
+    require_check(DEEPSPEED)
+
+
+def checked(job, plugin):
+    """How the job ended by the reference, the check's verdict, its report, and the ranks' digests."""
+
+    def work(device):
+        checks = []
+        wrong, digest = Script(job, folder, lambda engine: checks.append(ds_gradfix.check(engine, steps=100))).run()
+        return wrong, [check.verdict for check in checks], "\n".join([wrong, *map(str, checks)]), digest
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            wrong, verdicts, stories, digests = zip(*on_ranks(DEEPSPEED, work, job.config.ranks, plugin))
+        except RanksFailed as failure:
+            fails_anyway = outcome_of(job, plugin).result in ("error", "hang")
+            return "failed", "" if fails_anyway else HARMED, failure.output, ()
+    assert verdicts.count(verdicts[0]) == len(verdicts), f"the ranks disagree on {job}"
+    verdict = next((each for each in ("mismatch", "match") if each in verdicts[0]), "not checked")
+    return "wrong" if wrong[0] else "right", verdict, stories[0], digests
+
+
+def is_for_a_known_fault(job, plugin):
+    """The reference sees only rounded weights, and ZeRO-3's only as shards, so it misses some faults."""
+    races = plugin == STOCK and job.config.persistent and release_is("<0.19.8")  # see zero-stage3-gather-wait
+    avoiding = avoiding_known_faults(job)
+    return (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match")
+
+
+def test_drawn_jobs():
+    chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
+    for number in range(LONG_RUN or 8):
+        job = job_from([chance.randrange(256) for _ in range(60)])
+        for plugin in (STOCK, PATCHED):
+            truth, verdict, story, digests = checked(job, plugin)
+            if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:
+                truth, verdict = "other bits", HARMED
+            if (truth, verdict) == ("right", "mismatch") and is_for_a_known_fault(job, plugin):
+                truth = "a known fault that the reference misses"
+            tally[truth, verdict] += 1
+            if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
+                print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
+        if number % 50 == 49:
+            print(dict(tally), flush=True)
+    print(dict(tally))
+    assert tally["right", "match"]
+    assert tally["failed", HARMED] == tally["other bits", HARMED] == 0
+    assert tally["right", "mismatch"] == tally["right", "not checked"] == 0
+    assert tally["wrong", "mismatch"] >= 19 * (tally["wrong", "match"] + tally["wrong", "not checked"])
