@@ -18,6 +18,7 @@ from ds_gradfix.verify.trial import STOCK, Plugin, on_ranks, run_fixture
 
 JOBS = [(f, fixture) for f in REGISTRY.frameworks for fixture in fixtures_of(f) if not fixture.refusal]
 FIRST_JOBS = {fixture.proves: (f, fixture) for f, fixture in reversed(JOBS) if fixture.proves}
+MEND_A_RACE = {"zero-stage3-gather-wait"}  # where they take part, stock is right only by luck
 
 
 def cases(jobs):
@@ -112,7 +113,7 @@ def test_one_patch_off_never_breaks_a_job_that_stock_gets_right(framework, fixtu
         return
     for patch in REGISTRY.patches(framework):
         takes_part = patch.install or any(handler.seam.path in reached for handler in patch.handlers)
-        if takes_part and patch.id in applied(framework):
+        if takes_part and patch.id in applied(framework) - MEND_A_RACE:
             verdict = run_fixture(framework, fixture, Plugin(disable=(patch.id,)))
             assert verdict.right, f"without {patch.id}: {verdict}"
 
