@@ -30,7 +30,7 @@ def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
         PATCH.acted()
         raise GradfixError(
             "Direct calls to tensor.backward() are not supported without ZeRO: the gradients of one were not "
-            f"{' or '.join(missing)}. Call engine.backward(loss), or clear them before you go on."
+            f"{' or '.join(missing)}. Please use engine.backward(loss), or clear them before you go on."
         )
 
 
