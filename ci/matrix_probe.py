@@ -28,10 +28,10 @@ def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], st
     for fixture in fixtures:
         if not (patched := run(framework, fixture)).right:
             return f"{fixture.name} fails with the patches: {patched}"
-        is_hidden = fixture.is_hidden_on(status.version)
-        if not is_hidden and run(framework, fixture, STOCK).right:
+        if not fixture.is_hidden_on(status.version) and run(framework, fixture, STOCK).right:
             return f"the range is too wide: stock passes {fixture.name}"
-        if is_hidden and any(patch.id in other.requires for other in REGISTRY.patches(framework)):
+        dependants = [other for other in REGISTRY.patches(framework) if patch.id in other.requires]
+        if fixture.hidden_on and not all(why_unaffected(framework, other) for other in dependants):
             continue  # the patch that uncovers the fault goes off with this one
         if run(framework, fixture, Plugin(disable=(patch.id,))).right:
             return f"the range is too wide: {fixture.name} passes without the patch"
