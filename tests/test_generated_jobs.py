@@ -113,6 +113,6 @@ def test_a_leaf_that_would_not_be_trained_is_refused(leaf):
 def test_a_known_fault_is_still_there_on_stock_and_patched(fault):
     if not release_is(fault.releases):
         pytest.skip(f"needs deepspeed {fault.releases}")
-    assert outcome_of(fault.example, STOCK).result == "wrong"
-    assert outcome_of(fault.example).result in ("wrong", "warned")
+    assert outcome_of(fault.example, STOCK).result != "right"
+    assert outcome_of(fault.example).result in ("wrong", "warned", "hang")
     assert outcome_of(fault.avoided_in(fault.example)).result == "right"

@@ -10,7 +10,7 @@ class KnownFault(NamedTuple):
     name: str
     releases: str
     avoided_in: Callable  # the same job, except that it keeps clear of the fault
-    example: Job  # silently wrong, stock and patched
+    example: Job  # fails on stock, and is wrong or hangs patched
 
 
 def _clearing_on_the_engine(job, instead_of):
@@ -49,7 +49,24 @@ def _with_clears_at_the_boundary(job):
     return job.with_actions(lambda action: action._replace(before=0) if action.kind in ("rival", "probe") else action)
 
 
+def _with_one_route_in_unnoticed_passes(job):
+    reduces_in_hooks = job.config.stage == 2 or (job.config.stage == 1 and job.config.overlap)
+    is_exposed = job.does("rival", "probe") and reduces_in_hooks and job.model.route_varies == "rank"
+    return job.with_model(route_varies="micro-batch") if is_exposed else job
+
+
 KNOWN_FAULTS = [
+    KnownFault(
+        "ZeRO-2 ranks that use different parameters in a pass that the engine does not notice fall out of step",
+        "<0.18.3",
+        _with_one_route_in_unnoticed_passes,
+        Job(
+            Config(stage=2, ranks=3, precision="bf16", bucket=24, micro_batches=2),
+            Model(frozen=("c",), checkpoint="reentrant", route="ca", route_varies="rank"),
+            steps=((Action("probe", clear="optimizer"),), (Action("rival", before=1),)),
+            seed=17,
+        ),
+    ),
     KnownFault(
         "BF16_Optimizer counts a gradient again when another reentrant checkpoint adds to it",
         ">=0.16.5,<0.17.1",  # where immediate_grad_update is the default
