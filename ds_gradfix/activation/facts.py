@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import AbstractSet, Any, Callable, Dict, Mapping
+import contextlib
+from typing import AbstractSet, Any, Callable, Dict, Mapping, Sequence
 
 from ..errors import SettingsError
-from ..registry import Patch
 from ..registry.releases import may_hold
 
 # The values that each fact may have: several where the config says "auto". A fact that is missing may have any.
 Facts = Dict[str, AbstractSet[object]]
+Configs = Sequence[
+    Mapping[str, Sequence[object]]
+]  # alternatives; each names facts, with the values that expose a fault
 EITHER = frozenset({True, False})
 _AUTO: Any = object()
 _WORDS = {"true": True, "false": False}
+_DTYPES = {**dict.fromkeys(("fp16", "float16", "half"), "fp16"), **dict.fromkeys(("bf16", "bfloat16"), "bf16")}
+_Reader = Callable[[Mapping[str, Any]], AbstractSet[object]]
 
 
 def _section(config: Mapping[str, Any], *path: str) -> Mapping[str, Any]:
@@ -42,9 +47,11 @@ def _number(config: Mapping[str, Any], path: str, default: float | None) -> Any:
     return _setting(config, path, default, float, "a number")
 
 
-def _flag(config: Mapping[str, Any], path: str) -> AbstractSet[object]:
-    value = _setting(config, path, False, lambda v: _WORDS[v.lower()] if isinstance(v, str) else bool(v), "true, false")
-    return _test(value, bool)
+def _flag(config: Mapping[str, Any], path: str, default: bool = False) -> AbstractSet[object]:
+    def read(value: Any) -> bool:
+        return _WORDS[value.lower()] if isinstance(value, str) else bool(value)
+
+    return _test(_setting(config, path, default, read, "true, false"), bool)
 
 
 def _test(value: Any, test: Callable[[Any], bool]) -> AbstractSet[object]:
@@ -79,6 +86,72 @@ def _accumulation(config: Mapping[str, Any]) -> AbstractSet[object]:
     return {False} if total is None or micro is None or (total == micro and total is not _AUTO) else EITHER
 
 
+def _dtype(name: str) -> str:
+    return _DTYPES[str(name).lower().replace("torch.", "")]
+
+
+def _autocast(config: Mapping[str, Any]) -> AbstractSet[object]:
+    dtype = _setting(config, "torch_autocast.dtype", "fp16", _dtype, "a dtype")  # torch's default on a GPU
+    dtypes = {"fp16", "bf16"} if dtype is _AUTO else {dtype}
+    return {kind for enabled in _flag(config, "torch_autocast.enabled") for kind in (dtypes if enabled else {"off"})}
+
+
+def _optimizer(config: Mapping[str, Any]) -> AbstractSet[object]:
+    return {_setting(config, "optimizer.type", "script", lambda name: str(name).lower(), "a name")}
+
+
+def _overlap_comm(config: Mapping[str, Any]) -> AbstractSet[object]:
+    by_stage = (_flag(config, "zero_optimization.overlap_comm", stage == 3) for stage in _zero(config)["zero_stage"])
+    return {value for values in by_stage for value in values}
+
+
+def _switch(*paths: str, default: bool = False) -> _Reader:
+    """Several paths are spellings of one setting."""
+    return lambda config: max((_flag(config, path, default) for path in paths), key=lambda values: True in values)
+
+
+def _above_one(path: str) -> _Reader:
+    return lambda config: _test(_number(config, path, 1), lambda size: size > 1)
+
+
+def _offloaded_to(path: str) -> _Reader:
+    return lambda config: _test(_setting(config, path, "none", str, "a device"), lambda name: name != "none")
+
+
+# Settings that few configs have. DeepSpeed reads them in many ways, so a value that we cannot read is no error here.
+_RARE: dict[str, _Reader] = {
+    "autocast": _autocast,  # "off", "fp16" or "bf16"
+    "optimizer": _optimizer,  # its type in lower case, or "script" if the config has none; the rest are True or False
+    "autotp": _above_one("tensor_parallel.autotp_size"),
+    "sequence_parallel": _above_one("sequence_parallel_size"),
+    "hpz": _above_one("zero_optimization.zero_hpz_partition_size"),
+    "mics": lambda config: _test(_number(config, "zero_optimization.mics_shard_size", -1), lambda size: size > 0),
+    "overlap_comm": _overlap_comm,
+    "contiguous_gradients": _switch("zero_optimization.contiguous_gradients", default=True),
+    "reduce_scatter": _switch("zero_optimization.reduce_scatter", default=True),
+    "round_robin_gradients": _switch("zero_optimization.round_robin_gradients"),
+    "quantized_gradients": _switch("zero_optimization.zero_quantized_gradients"),
+    "elastic_checkpoint": _switch("zero_optimization.elastic_checkpoint"),
+    "offload_param": _offloaded_to("zero_optimization.offload_param.device"),
+    "fetch_by_all_reduce": _switch(
+        "zero_optimization.stage3_use_all_reduce_for_fetch_params", "zero_optimization.use_all_reduce_for_fetch_params"
+    ),
+    "predivide": lambda config: _test(_number(config, "gradient_predivide_factor", 1), lambda factor: factor != 1),
+    "prescale": _switch("prescale_gradients"),
+    "sparse_gradients": _switch("sparse_gradients"),
+    "universal_checkpoint": _switch("checkpoint.load_universal"),
+    "wall_clock_breakdown": _switch("wall_clock_breakdown"),
+}
+
+
+def _rare(config: Mapping[str, Any]) -> Facts:
+    facts: Facts = {}
+    for name, read in _RARE.items():
+        with contextlib.suppress(SettingsError):
+            facts[name] = read(config)
+    return {name: values for name, values in facts.items() if _AUTO not in values}
+
+
 def facts_of(config: Mapping[str, Any], deepspeed_version: str | None) -> Facts:
     """Raises `SettingsError` for a value of the wrong type."""
     default_clipping = 1.0 if may_hold(">=0.19.3", deepspeed_version) else 0.0
@@ -90,17 +163,16 @@ def facts_of(config: Mapping[str, Any], deepspeed_version: str | None) -> Facts:
         "fp32_sums": _test(sums, lambda name: name.lower() in ("fp32", "float32", "float", "torch.float32")),
         "clipping": _test(_number(config, "gradient_clipping", default_clipping), lambda norm: norm > 0),
         "dynamic_loss_scale": _test(_number(config, "fp16.loss_scale", 0), lambda scale: scale == 0),
+        **_rare(config),
     }
 
 
-def may_expose(facts: Facts, patch: Patch) -> bool:
+def may_expose(facts: Facts, configs: Configs) -> bool:
     return any(
         all(name not in facts or not facts[name].isdisjoint(values) for name, values in needs.items())
-        for needs in patch.configs
+        for needs in configs
     )
 
 
-def must_expose(facts: Facts, patch: Patch) -> bool:
-    return not patch.only_if and any(
-        all(name in facts and facts[name] <= set(values) for name, values in needs.items()) for needs in patch.configs
-    )
+def must_expose(facts: Facts, configs: Configs) -> bool:
+    return any(all(name in facts and facts[name] <= set(values) for name, values in needs.items()) for needs in configs)

@@ -52,13 +52,15 @@ def _faults(versions: Mapping[str, str | None], facts: Facts, selection: Selecti
     faults = []
     for framework, patch in activation.REGISTRY.all_patches():
         version = versions[framework.name]
-        if version and patch.mends and not why_unaffected(framework, patch) and may_expose(facts, patch):
+        if version and patch.mends and not why_unaffected(framework, patch) and may_expose(facts, patch.configs):
             faults.append(
                 {
                     "patch": patch.id,
                     "framework": framework.name,
                     "silent": patch.silent,
-                    "certain": must_expose(facts, patch) and release_of(version) is not None,
+                    "certain": not patch.only_if
+                    and must_expose(facts, patch.configs)
+                    and release_of(version) is not None,
                     "effect": patch.fault,
                     "only_if": patch.only_if or None,
                     "fixed_in": patch.fixed_in or None,
