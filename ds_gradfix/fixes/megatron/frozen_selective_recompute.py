@@ -47,6 +47,7 @@ PATCH = Patch(
     fixed_in="0.20.1",
     silent=True,
     changes_numbers="a selectively recomputed module with only frozen layers around it now trains",
+    configs=({"discards_outputs": (True,)},),
     only_if='recompute_modules holds "layernorm", "moe_act" or "mla_up_proj", and the embedding is frozen',
     probe=_probe,
     handlers=(

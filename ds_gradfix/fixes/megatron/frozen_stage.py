@@ -38,6 +38,7 @@ PATCH = Patch(
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1314",),
     # Without these, the crash would become an untrained stage or a hang.
     requires=("megatron-frozen-recompute", "megatron-missing-gradient"),
+    configs=({"pipeline_stages": (2, 3)},),
     only_if="the first pipeline stage is frozen, or the loss of some micro-batch is a constant",
     probe=_probe,
     handlers=(Handler(seams.BACKWARD_STEP, _skip_constant_output),),

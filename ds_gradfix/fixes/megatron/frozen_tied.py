@@ -34,6 +34,10 @@ PATCH = Patch(
     affected="<0.13",
     fixed_in="0.13.0",
     requires=("megatron-tied-disagreement",),  # or a stage that skips the sum could leave another waiting in it
+    configs=(
+        {"pipeline_stages": (2, 3), "tied_embedding": (True,)},
+        {"pipeline_stages": (2, 3), "multi_token": (True,)},
+    ),
     only_if="the embedding is tied across pipeline stages, and frozen",
     probe=_probe,
     handlers=(Handler(seams.SUM_TIED, _skip_frozen),),

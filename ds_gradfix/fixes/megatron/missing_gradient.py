@@ -37,6 +37,7 @@ PATCH = Patch(
     fault="a pipeline hangs when a stage's input gets no gradient",
     affected="",
     requires=("megatron-frozen-recompute",),
+    configs=({"pipeline_stages": (2, 3)},),
     only_if="in some micro-batch a stage detaches or ignores its input, or the loss is a constant",
     probe=_probe,
     handlers=(Handler(seams.BACKWARD_STEP, _always_answer), Handler(seams.MULTIMODULE_BACKWARD_STEP, _always_answer)),

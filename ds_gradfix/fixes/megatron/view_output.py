@@ -55,6 +55,7 @@ PATCH = Patch(
     affected="",
     silent=True,
     changes_numbers="a stage that returns its own input now sends back the whole gradient",
+    configs=({"pipeline_stages": (2, 3)},),
     only_if="a stage returns a view, or its own input",
     probe=_probe,
     handlers=(

@@ -21,7 +21,8 @@ PATCH = Patch(
     affected="",
     silent=True,
     changes_numbers="recomputed layers behind a frozen embedding now train; before, they got no gradient",
-    only_if='recompute_granularity is "full" and the embedding is frozen, as with LoRA',
+    configs=({"recompute": ("full", "selective")},),
+    only_if="layers or MLPs are recomputed and the embedding is frozen, as with LoRA",
     probe=_probe,
     handlers=(Handler(seams.CHECKPOINT, _handlers.checkpoint), Handler(seams.FP8_CHECKPOINT, _handlers.fp8_checkpoint)),
 )
