@@ -1,0 +1,32 @@
+"""Let a non-reentrant checkpoint use frozen weights that ZeRO-3 has released since it recomputed their module."""
+
+from __future__ import annotations
+
+from .....registry import Handler, NotNeeded, Patch, Target, lazy_module
+from .... import TORCH
+from . import seams
+
+_handlers = lazy_module(f"{__name__}.handlers")
+
+
+def _probe() -> None:
+    if "requires_grad" not in Target("torch.utils.checkpoint:_recomputation_hook.__init__").words():
+        raise NotNeeded("this torch saves frozen weights as it does trainable ones")
+    seams.CHECK_RECOMPUTED.expect(starts_with=["self", "gid"], uses=["metadata_fn", "recomputed"])
+
+
+PATCH = Patch(
+    id="zero-stage3-frozen-recompute",
+    fault="with ZeRO-3, a frozen weight inside a non-reentrant checkpoint raises CheckpointError, as with LoRA",
+    affected="",
+    upstream=(
+        "https://github.com/huggingface/transformers/issues/47254",
+        "https://github.com/deepspeedai/DeepSpeed/pull/8148",
+    ),
+    only_with=((TORCH, ">=2.1"),),
+    configs=({"zero_stage": (3,)},),
+    only_if="a checkpoint with use_reentrant=False holds a frozen weight; from 0.19.3, only if it recomputes past its "
+    "last used result",
+    probe=_probe,
+    handlers=(Handler(seams.CHECK_RECOMPUTED, _handlers.allow_released_weights),),
+)
