@@ -1,0 +1,58 @@
+"""Fork ranks on the emulated device. Real CUDA cannot be forked, so the project's launcher would start each afresh."""
+
+import functools
+import gc
+import importlib
+import os
+
+import torch
+import torch.distributed as dist
+from stand_ins import emulated_cuda
+
+from ds_gradfix import activation
+from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.verify import trial
+from ds_gradfix.verify.fixture import suite_of
+from ds_gradfix.verify.ranks import run_ranks
+
+IDLE_LIMIT = 10.0  # the main thread sleeps while autograd's thread for the device works
+
+
+@functools.lru_cache(maxsize=None)
+def preload(framework):
+    gc.disable()
+    # First, because the other frameworks' imports may bring it in, and its own preload would choose the CPU.
+    importlib.import_module(DEEPSPEED.module).get_accelerator()
+    trial.preload(framework)
+    os.environ["DS_ACCELERATOR"] = "cuda"
+
+
+def _on_nccl(work, eager):
+    rank, world, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+    dist.destroy_process_group()
+    device = torch.device("cuda", rank)
+    torch.cuda.set_device(device)
+    store = dist.PrefixStore("emulated", store)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, device_id=device if eager else None)
+    emulated_cuda.take_findings()
+    return work(device)
+
+
+def run_emulated_ranks(work, world, eager=False, **options):
+    """What `work(device)` returned on each rank. Each has a device of its own, and the default group is "nccl"."""
+    return run_ranks(functools.partial(_on_nccl, work, eager), world, **{"idle_limit": IDLE_LIMIT, **options})
+
+
+def on_emulated_ranks(framework, work, world, plugin=trial.PATCHED, **options):
+    """With the framework ready, and the chosen patches on."""
+
+    def prepared(device):
+        if plugin.on:
+            activation.apply(disable=plugin.disable)
+        else:
+            activation.revert()
+        suite_of(framework).prepare(device)
+        return work(device)
+
+    preload(framework)
+    return run_emulated_ranks(prepared, world, **options)
