@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from . import seams
 
@@ -25,3 +25,14 @@ def drops_out_of_graph(inputs: Sequence[Any]) -> bool:
     import torch
 
     return torch.is_grad_enabled() and not needs_gradient(tuple(inputs))
+
+
+def each_output(change: Callable[[Any], Any], outputs: Any) -> Any:
+    return tuple(map(change, outputs)) if isinstance(outputs, tuple) else change(outputs)
+
+
+def without_parameters(outputs: Any) -> Any:
+    """An MLP returns its bias. Autograd would make that very parameter an output of the checkpoint, and loop."""
+    import torch
+
+    return each_output(lambda output: output.detach() if isinstance(output, torch.nn.Parameter) else output, outputs)

@@ -1,13 +1,34 @@
-"""What the probes of DDP and of the gradients' last reductions have in common."""
+"""What the patches of DDP and of the gradients' last reductions have in common."""
 
 from __future__ import annotations
 
-import importlib.util
+from typing import TYPE_CHECKING, Any, Callable
 
-from ...registry import NotNeeded
+from ...registry import Handler, Original
+from . import seams
+from .features import expect_module
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ...views.megatron_model import ModelConfig
 
 
 def expect_distributed_package() -> None:
-    """Megatron-DeepSpeed's own `megatron.core` has none."""
-    if importlib.util.find_spec("megatron.core.distributed") is None:
-        raise NotNeeded("this megatron.core has no package `distributed`, where the fault lies")
+    expect_module("distributed")
+
+
+def expect_ddp() -> None:
+    expect_distributed_package()
+    seams.BUILD_DDP.expect(takes=["config", "module"])
+
+
+def before_ddp(prepare: Callable[[ModelConfig, nn.Module], None]) -> Handler:
+    """The last moment to mark parameters: the script has finished with the model, and no optimizer has read them."""
+
+    def build(original: Original, *args: Any, **kwargs: Any) -> None:
+        arguments = seams.BUILD_DDP.by_name(args, kwargs)
+        prepare(arguments["config"], arguments["module"])
+        original(*args, **kwargs)
+
+    return Handler(seams.BUILD_DDP, build)

@@ -7,6 +7,8 @@ _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 _RANDOM = "megatron.core.tensor_parallel.random"
 _DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+_MOE = "megatron.core.transformer.moe"
+_MULTI_TOKEN = "megatron.core.transformer.multi_token_prediction"
 
 PLAIN_SCHEDULE = Seam(f"{_SCHEDULES}:forward_backward_pipelining_without_interleaving", optional=True)
 INTERLEAVED_SCHEDULE = Seam(
@@ -14,7 +16,21 @@ INTERLEAVED_SCHEDULE = Seam(
     order=("megatron-peers", "megatron-p2p-order", "megatron-overlap-unused"),
     optional=True,
 )
-BACKWARD_STEP = Seam(f"{_SCHEDULES}:backward_step", order=("megatron-frozen-stage", "megatron-missing-gradient"))
+# Whichever of the two a release has last sets the scales of the losses that a model attaches to its activations.
+FORWARD_STEP = Seam(
+    f"{_SCHEDULES}:forward_step",
+    order=("megatron-router-token-count", "megatron-router-per-token", "megatron-router-context-scale"),
+)
+FINISH_FORWARD = Seam(  # from 0.14
+    f"{_SCHEDULES}:forward_step_calc_loss",
+    order=("megatron-indexer-loss-scale", "megatron-router-per-token", "megatron-router-context-scale"),
+    optional=True,
+)
+BACKWARD_STEP = Seam(
+    f"{_SCHEDULES}:backward_step",
+    order=("megatron-second-output", "megatron-frozen-stage", "megatron-missing-gradient"),
+)
+NODE_BACKWARD = Seam("megatron.core.pipeline_parallel.utils:ScheduleNode.default_backward_func")
 MULTIMODULE_BACKWARD_STEP = Seam(f"{_SCHEDULES}:backward_step_multimodule", optional=True)
 FREE_OUTPUT = Seam(f"{_SCHEDULES}:deallocate_output_tensor")
 BACKWARD_FROM_FREED = Seam(f"{_SCHEDULES}:custom_backward")
@@ -23,8 +39,13 @@ BATCHED_P2P = Seam(f"{_P2P}:_batched_p2p_ops", order=("megatron-view-output", "m
 SINGLE_P2P = Seam(f"{_P2P}:_p2p_ops")
 SEND_SHAPES = Seam(f"{_P2P}:_communicate_shapes", optional=True)  # up to 0.13
 COMMUNICATOR_SEND_SHAPES = Seam(f"{_P2P}:P2PCommunicator._communicate_shapes", optional=True)
+COMMUNICATE = Seam(f"{_P2P}:_communicate", optional=True)  # up to 0.13
+COMMUNICATOR_COMMUNICATE = Seam(f"{_P2P}:P2PCommunicator._communicate", optional=True)
 
-CHECKPOINT = Seam(f"{_RANDOM}:checkpoint")
+SUM_OVER_SHARDS = Seam("megatron.core.tensor_parallel.mappings:_reduce")
+
+# The first looks into the function, which the second wraps.
+CHECKPOINT = Seam(f"{_RANDOM}:checkpoint", order=("megatron-frozen-recompute", "megatron-recompute-bias"))
 FP8_CHECKPOINT = Seam("megatron.core.extensions.transformer_engine:te_checkpoint", optional=True)
 SELECTIVE_CHECKPOINT = Seam(f"{_RANDOM}:CheckpointWithoutOutput.checkpoint")
 DISCARD_OUTPUT = Seam(f"{_RANDOM}:CheckpointWithoutOutput.discard_output_and_register_recompute")
@@ -34,12 +55,40 @@ SUM_TIED = Seam(
     "megatron.core.distributed.finalize_model_grads:_allreduce_word_embedding_grads",
     order=("megatron-tied-disagreement", "megatron-frozen-tied"),
 )
+SUM_NORMS = Seam("megatron.core.distributed.finalize_model_grads:_allreduce_layernorm_grads")
+SET_UP_EMBEDDINGS = Seam(
+    "megatron.core.models.common.language_module.language_module:LanguageModule.setup_embeddings_and_output_layer"
+)
 
-# The peers are confirmed after the first reduction, and before the ranks agree on an order.
-_AROUND_PEERS = ("megatron-overlap-unused", "megatron-peers")
-BUILD_DDP = Seam(f"{_DDP}.__init__", order=_AROUND_PEERS, optional=True)
-FINISH_SYNC = Seam(f"{_DDP}.finish_grad_sync", order=_AROUND_PEERS, optional=True)
-START_SYNC = Seam(f"{_DDP}.start_grad_sync")
+BUILD_MOE_LAYER = Seam(f"{_MOE}.moe_layer:MoELayer.__init__")
+SEQUENCE_LOSS = Seam(f"{_MOE}.router:TopKRouter._apply_seq_aux_loss")
+Z_LOSS_OF = Seam(f"{_MOE}.moe_utils:z_loss_func")
+BALANCE_LOSS_OF = Seam(f"{_MOE}.moe_utils:switch_load_balancing_loss_func")
+SEQUENCE_LOSS_OF = Seam(f"{_MOE}.moe_utils:sequence_load_balancing_loss_func", optional=True)
+INDEXER_BACKWARD = Seam(
+    "megatron.core.transformer.experimental_attention_variant.dsa:DSAIndexerLossAutoScaler.backward"
+)
+
+ROLL = Seam(f"{_MULTI_TOKEN}:roll_tensor", order=("megatron-mtp-per-token", "megatron-mtp-no-tokens"))
+MULTI_TOKEN_BLOCK = Seam(f"{_MULTI_TOKEN}:MultiTokenPredictionBlock.forward")  # computes the losses up to 0.13
+POSTPROCESS = Seam("megatron.core.models.gpt.gpt_model:GPTModel._postprocess", optional=True)
+
+# The gathers end before a reduction begins. The peers are confirmed after the first reduction, and before the ranks
+# agree on the order of the reductions.
+_OVERLAPS = ("megatron-overlap-gather", "megatron-overlap-unused")
+_BEFORE_THE_BUFFERS = (
+    "megatron-average-in-collective",
+    "megatron-expert-bias-sum",
+    "megatron-expert-groups",
+    "megatron-expert-norm",
+    "megatron-sinks-norm",
+    "megatron-uninitialized-norm",
+)
+BUILD_DDP = Seam(f"{_DDP}.__init__", order=(*_BEFORE_THE_BUFFERS, *_OVERLAPS, "megatron-peers"), optional=True)
+DDP_FORWARD = Seam(f"{_DDP}.forward")
+FINISH_SYNC = Seam(f"{_DDP}.finish_grad_sync", order=(*_OVERLAPS, "megatron-peers"), optional=True)
+START_SYNC = Seam(f"{_DDP}.start_grad_sync", order=_OVERLAPS)
 CLEAR_BUFFERS = Seam(f"{_DDP}.zero_grad_buffer")
-GRADIENT_READY = Seam(f"{_BUCKET_GROUP}.register_grad_ready")
+GRADIENT_READY = Seam(f"{_BUCKET_GROUP}.register_grad_ready", order=_OVERLAPS)
 LAUNCH_BUCKET_GROUP = Seam(f"{_BUCKET_GROUP}.start_grad_sync")
+FINISH_GATHER = Seam(f"{_BUCKET_GROUP}.finish_param_sync")

@@ -9,7 +9,7 @@ import torch
 
 from ....registry import Field, Original
 from ....registry.shape import closed_over, layers
-from ..backward import drops_out_of_graph, needs_gradient
+from ..backward import drops_out_of_graph, each_output, needs_gradient, without_parameters
 from . import PATCH
 
 Function = Callable[..., Any]
@@ -29,8 +29,8 @@ def _keep_in_graph(setting_count: int, original: Original, *args: Any, **options
     def with_anchor(*arguments: Any, **keywords: Any) -> Any:
         outputs = function(*arguments[:-1], **keywords)
         if torch.is_grad_enabled():
-            return _each(_differentiable, _noted(outputs))
-        return _each(_not_a_parameter, outputs)
+            return each_output(_differentiable, _noted(outputs))
+        return without_parameters(outputs)
 
     device = next((item.device for item in inputs if torch.is_tensor(item)), None)
     return original(with_anchor, *settings, *inputs, torch.empty(0, device=device, requires_grad=True), **options)
@@ -44,15 +44,6 @@ def _noted(outputs: Any) -> Any:
     if needs_gradient(outputs):
         PATCH.changed_results(on_every_rank=False)
     return outputs
-
-
-def _each(change: Function, outputs: Any) -> Any:
-    return tuple(map(change, outputs)) if isinstance(outputs, tuple) else change(outputs)
-
-
-def _not_a_parameter(output: Any) -> Any:
-    """An MLP returns its bias. Autograd would make that very parameter an output of the checkpoint, and loop."""
-    return output.detach() if isinstance(output, torch.nn.Parameter) else output
 
 
 def _differentiable(output: Any) -> Any:

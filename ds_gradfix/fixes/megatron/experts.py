@@ -1,0 +1,26 @@
+"""What the patches of the experts' parameters have in common."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...registry import NotNeeded, Target
+from .distributed import expect_ddp
+from .features import expect_module
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_CHECK_CONFIG = Target("megatron.core.model_parallel_config:ModelParallelConfig.__post_init__")
+
+
+def expect_expert_groups() -> None:
+    expect_module("transformer.moe.moe_layer")
+    expect_ddp()
+    if "expert_tensor_parallel_size" not in _CHECK_CONFIG.words():
+        raise NotNeeded("experts are always split as the other layers are")
+
+
+def in_expert_groups(model: nn.Module) -> list[Any]:
+    """The trainable parameters that are reduced among the ranks that hold the same experts."""
+    return [each for each in model.parameters() if each.requires_grad and not getattr(each, "allreduce", True)]
