@@ -73,7 +73,7 @@ def check(framework: Framework, patch: Patch, status: PatchStatus, every_fixture
 
 def probe(framework: Framework, only: list[str], every_fixture: bool) -> dict[str, Any]:
     preload(framework)
-    rows = REGISTRY.status([framework])
+    rows = [REGISTRY.status_if_enabled(patch.id) for patch in REGISTRY.patches(framework)]
     pairs = [(patch, status) for patch, status in zip(REGISTRY.patches(framework), rows) if patch.id in only]
     return {
         "version": rows[0].version,

@@ -124,6 +124,14 @@ def test_an_optional_patch_needs_enabling(toy):
     assert states(registry_of(patch(default=False), enable=frozenset({"plus-one"}))) == [State.APPLIED]
 
 
+def test_a_patch_replaces_another_only_while_it_is_on(toy):
+    both = patch(default=False, replaces=("times-ten",)), times_ten()
+    assert states(registry_of(*both, enable=frozenset({"plus-one"}))) == [State.APPLIED, State.NOT_NEEDED]
+    registry = registry_of(*both)
+    assert states(registry) == [State.DISABLED, State.APPLIED]
+    assert registry.status_if_enabled("plus-one").state is State.APPLIED
+
+
 def test_a_newer_release_is_patched_if_recognised_and_says_so(toy):
     toy.__version__ = "3.0"
     (row,) = registry_of(patch(affected=">=1")).status()

@@ -4,7 +4,7 @@ import pytest
 
 import ds_gradfix
 from ds_gradfix import SettingsError, State
-from ds_gradfix.activation import follow_config
+from ds_gradfix.activation import REGISTRY, follow_config
 
 
 @pytest.fixture(autouse=True)
@@ -14,12 +14,12 @@ def restore_defaults(monkeypatch):
     ds_gradfix.apply()
 
 
-def disabled():
-    return {row.id for row in ds_gradfix.status() if row.state is State.DISABLED}
-
-
 def everything():
-    return {row.id for row in ds_gradfix.status()}
+    return {patch.id for _, patch in REGISTRY.all_patches() if patch.default}
+
+
+def disabled():
+    return {row.id for row in ds_gradfix.status() if row.state is State.DISABLED} & everything()
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,27 @@ def test_the_environment_adds_to_what_is_disabled(monkeypatch):
     assert disabled() == {"pipeline-clip-norm", "pipeline-checkpoint", "pipeline-boundary"}
 
 
+def test_the_environment_enables_whatever_the_config_says(monkeypatch):
+    monkeypatch.setenv("DS_GRADFIX_ENABLE", " pipeline-clip-norm, pipeline-checkpoint,")
+    follow_config({"gradfix": {"enable": ["pipeline-timers"], "disable": ["pipeline-clip-norm", "pipeline-boundary"]}})
+    assert REGISTRY.selection.enable == {"pipeline-clip-norm", "pipeline-checkpoint", "pipeline-timers"}
+    assert REGISTRY.selection.disable == {"pipeline-boundary"}
+
+
+def test_an_id_in_both_variables_is_named(monkeypatch):
+    monkeypatch.setenv("DS_GRADFIX_ENABLE", "pipeline-timers")
+    monkeypatch.setenv("DS_GRADFIX_DISABLE", "pipeline-timers")
+    with pytest.raises(SettingsError, match="'pipeline-timers' is in both DS_GRADFIX_ENABLE and DS_GRADFIX_DISABLE"):
+        ds_gradfix.apply()
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [("DS_GRADFIX", "ture", "must be 1 or 0"), ("DS_GRADFIX_DISABLE", "boundary", "unknown patch id 'boundary'")],
+    [
+        ("DS_GRADFIX", "ture", "must be 1 or 0"),
+        ("DS_GRADFIX_ENABLE", "ranks", "'ranks' in DS_GRADFIX_ENABLE"),
+        ("DS_GRADFIX_DISABLE", "boundary", "unknown patch id 'boundary'"),
+    ],
 )
 def test_bad_variables(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)

@@ -80,13 +80,17 @@ def forced_off() -> bool:
     return switch("DS_GRADFIX") is False
 
 
+def _ids_in(variable: str, known_ids: KnownIds) -> frozenset[str]:
+    return frozenset(check_ids(os.environ.get(variable, "").replace(",", " ").split(), variable, known_ids))
+
+
 def selection(settings: Settings, source: str, known_ids: KnownIds) -> Selection:
     """Combine the settings with the environment, which has the last word."""
     if forced_off():
         return Selection(off_because="turned off by DS_GRADFIX=0")
-    listed = os.environ.get("DS_GRADFIX_DISABLE", "").replace(",", " ").split()
-    disable = frozenset(settings.disable + check_ids(listed, "DS_GRADFIX_DISABLE", known_ids))
+    on, off = _ids_in("DS_GRADFIX_ENABLE", known_ids), _ids_in("DS_GRADFIX_DISABLE", known_ids)
+    if both := sorted(on & off):
+        raise SettingsError(f"{both[0]!r} is in both DS_GRADFIX_ENABLE and DS_GRADFIX_DISABLE")
     off_because = "" if settings.enabled else f"turned off by {source}"
-    return Selection(
-        off_because, frozenset(settings.enable), disable, settings.strict or bool(switch("DS_GRADFIX_STRICT"))
-    )
+    strict = settings.strict or bool(switch("DS_GRADFIX_STRICT"))
+    return Selection(off_because, on.union(settings.enable), off.union(settings.disable) - on, strict)

@@ -48,6 +48,7 @@ class Patch(NamedTuple):
     shares: tuple[Shared, ...] = ()
     mends: bool = True  # False for one that only saves time or memory; `fault` then says what is wasted
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
+    replaces: tuple[str, ...] = ()  # patches of the same framework that are not needed while this one is on
 
     @property
     def parts(self) -> tuple[Patch | Shared, ...]:

@@ -8,6 +8,8 @@ from .patch import Patch
 from .recognise import Finding, Verdict
 from .states import FAILED, State
 
+_OPT_IN = "off unless listed under enable or in DS_GRADFIX_ENABLE"
+
 
 class Selection(NamedTuple):
     off_because: str = ""  # if set, every patch is off
@@ -20,7 +22,7 @@ class Selection(NamedTuple):
             return self.off_because
         if patch.id in self.disable:
             return "listed under disable or in DS_GRADFIX_DISABLE"
-        return "" if patch.default or patch.id in self.enable else "off unless listed under enable"
+        return "" if patch.default or patch.id in self.enable else _OPT_IN
 
 
 class Outcome(NamedTuple):
@@ -39,6 +41,9 @@ def plan(patches: Sequence[Patch], findings: Mapping[str, Finding], selection: S
             state = outcomes[missing[0]].state
             outcome = Outcome(state, f"needs {missing[0]}, which is off ({state})", patch.mends)
         outcomes[patch.id] = outcome
+    for patch in patches:
+        for other in patch.replaces if outcomes[patch.id].state is State.APPLIED else ():
+            outcomes[other] = Outcome(State.NOT_NEEDED, f"{patch.id} takes its place")
     return outcomes
 
 

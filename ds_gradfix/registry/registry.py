@@ -60,16 +60,18 @@ class Registry:
             if off := [f"{name} is {o.state}: {o.reason}" for name, o in outcomes if o.is_unasked_for]:
                 raise PatchError("strict mode: " + "; ".join(off))
 
-    def outcomes(self, framework: Framework) -> dict[str, Outcome]:
+    def outcomes(self, framework: Framework, selection: Selection | None = None) -> dict[str, Outcome]:
         """By patch id. Until the framework is imported, only its number is known."""
         from .evidence import finding_by_number
 
         patches, findings = self.patches(framework), self._findings.get(framework)
         if findings is None:
             findings = {patch.id: found for patch in patches if (found := finding_by_number(framework, patch))}
-        return plan(patches, findings, self.selection)
+        return plan(patches, findings, selection or self.selection)
 
-    def status(self, frameworks: Iterable[Framework] | None = None) -> list[PatchStatus]:
+    def status(
+        self, frameworks: Iterable[Framework] | None = None, selection: Selection | None = None
+    ) -> list[PatchStatus]:
         from .releases import installed_version
 
         rows = []
@@ -77,10 +79,15 @@ class Registry:
             version = installed_version(framework)
             waits = f"waits for {framework.module} to be imported"
             waits += f"; {framework.name} is not installed" if version is None else ""
-            for patch_id, (state, reason, _) in self.outcomes(framework).items():
+            for patch_id, (state, reason, _) in self.outcomes(framework, selection).items():
                 reason = waits if state is State.PENDING else reason
                 rows.append(PatchStatus(patch_id, state, reason, framework.name, version))
         return rows
+
+    def status_if_enabled(self, patch_id: str) -> PatchStatus:
+        """For a patch that is on by default, its status as it is."""
+        selection = self.selection._replace(enable=self.selection.enable | {patch_id})
+        return next(row for row in self.status(selection=selection) if row.id == patch_id)
 
     def _refresh(self, framework: Framework) -> None:
         from .evidence import finding_by_code
