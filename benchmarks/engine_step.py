@@ -100,10 +100,10 @@ def check_in_turns(config, options, order, device):
             if check is not None:
                 check.finish()
                 assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
-        (first, *early, between, before, later), plain = seconds["checked"], statistics.median(seconds["plain"])
+        # Step against step: noise only lengthens a step, so a mean would exceed a median even with no check.
+        first, *early, between, before, later = map(operator.truediv, seconds["checked"], seconds["plain"])
         # The step before a checked one puts the hooks on, which is the checked one's cost.
-        checked = statistics.mean([*early, before + later - plain])
-        ratios.append((checked / plain, first / plain, between / plain))
+        ratios.append((statistics.mean([*early, before + later - 1]), first, between))
     assert all(map(torch.equal, *map(weights_of, engines.values()))), "the check has changed the weights"
     return ratios
 

@@ -69,8 +69,16 @@ def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
         weights: Sequence[Holding] = layout.weights()
         if layout.gathers_late:
             weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
-        return torch.stack([read_finite(samples, weights), read_finite(samples, ledger.masters())])
+        masters = read_finite(samples, ledger.masters())
+        return torch.stack(
+            [masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights), masters]
+        )
     return torch.stack([samples.row(ABSENT)] * 2)  # after a failure, which is now a doubt
+
+
+def _are_same(these: Sequence[Holding], those: Sequence[Holding]) -> bool:
+    """As without a wrapper, where the optimizer steps the model's own tensors."""
+    return {id(each.tensor) for each in these} == {id(each.tensor) for each in those}
 
 
 def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,7 @@ def indices(values: Sequence[int], device: torch.device) -> torch.Tensor:
 
 def take(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
     """Elements by their place in the flattened tensor, which is not flattened for it."""
-    if tensor.requires_grad:
+    if tensor.requires_grad and torch.is_grad_enabled():
         tensor = tensor.detach()
     if not tensor.is_sparse:
         return tensor.take(at)
@@ -75,6 +75,7 @@ class Samples:
         """A row from one value for each parameter."""
         return torch.tensor(values, dtype=torch.float32, device="cpu").to(self.device, non_blocking=True)[self.owners]
 
+    @torch.no_grad()
     def read(self, holdings: Iterable[Holding], into: torch.Tensor, if_not_finite: float | None = None) -> torch.Tensor:
         """Write what the holdings have to the row `into`. The other slots keep their values."""
         values: dict[torch.device, list[torch.Tensor]] = {}

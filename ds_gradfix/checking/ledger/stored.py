@@ -9,10 +9,6 @@ from .produced import Produced
 from .samples import Samples
 
 
-def _versions_of(holdings: list[Holding]) -> list[tuple[int, int]]:
-    return [(id(gradient), gradient._version) for gradient, _ in holdings]
-
-
 class Stored:
     """Clearing is followed in the ledger, and so is clipping. Any other change is noted as the likely cause."""
 
@@ -25,23 +21,19 @@ class Stored:
 
     def read(self) -> torch.Tensor | None:
         """None where the framework keeps gradients out of the script's reach, as ZeRO-2 and ZeRO-3 do."""
-        return self._read(self._holdings())
-
-    def _holdings(self) -> list[Holding]:
-        return [
+        holdings = [
             Holding(gradient, pieces)
             for parameter, pieces in zip(self._samples.parameters, self._pieces)
             if (gradient := parameter.grad) is not None and gradient.numel() == pieces[0].length
         ]
-
-    def _read(self, holdings: list[Holding]) -> torch.Tensor | None:
         return self._samples.read(holdings, self._samples.row(), if_not_finite=1.0) if holdings else None
 
     def leave(self, touched: bool = True) -> None:
         """The script is about to have control. `touched` says that the framework may have changed the gradients."""
-        holdings = self._holdings()
-        if touched or self._versions != _versions_of(holdings):
-            self._left, self._versions = self._read(holdings), _versions_of(holdings)
+        gradients = (parameter.grad for parameter in self._samples.parameters)
+        versions = [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
+        if touched or versions != self._versions:
+            self._left, self._versions = self.read() if versions else None, versions
 
     def come_back(self, touched: bool) -> torch.Tensor | None:
         """The framework has control again. Returns, for each parameter, whether the script made another change.
