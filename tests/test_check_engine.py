@@ -271,7 +271,7 @@ def test_a_clear_that_zero3_hides_from_the_script_is_told_from_logging(between, 
         train(engine, 1)
         return check.verdict
 
-    assert run(work, ranks=1) == verdict
+    assert run(work, ranks=1, plugin=STOCK) == verdict
 
 
 def test_queries_and_clipping_by_hand_are_plain_pytorch():

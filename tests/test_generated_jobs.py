@@ -48,7 +48,7 @@ def second_step(*actions):
 
 FP32_SUMS = Config(stage=1, ranks=2, precision="bf16", fp32_sums=True)
 HARD_JOBS = {
-    **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS[:-1]},
+    **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS},
     "dropped_with_offload": Job(Config(offload=True), steps=second_step(Action("poison", clear="module"))),
     "dropped_after_all_forwards": Job(
         Config(stage=3, micro_batches=2), steps=second_step(Action("drop", clear="hand")), loop="forwards first"
@@ -70,6 +70,24 @@ HARD_JOBS = {
     "second_engine_under_trainer": Job(
         Config(stage=1, micro_batches=2), steps=second_step(Action("rival", before=1)), loop="trainer"
     ),
+    "second_engine_between_micro_batches": Job(
+        Config(micro_batches=2), steps=((Action("rival", before=1),),), loop="trainer"
+    ),
+    "second_engine_unnoticed_by_fp32_sums": Job(
+        Config(1, precision="fp16", fp32_sums=True), Model(returns="object"), ((Action("rival"),),)
+    ),
+    **{
+        f"failed_with_bf16_optimizer_then_{way or 'nothing'}": Job(
+            FP32_SUMS._replace(micro_batches=2), steps=((Action("fail", clear=way, before=1),),)
+        )
+        for way in ("", "module")
+    },
+    **{
+        f"dropped_by_the_inner_optimizer_at_stage_{stage}": Job(
+            Config(stage, precision="bf16", micro_batches=2), steps=((Action("drop", clear="inner optimizer"),),)
+        )
+        for stage in (0, 1)
+    },
     "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),
@@ -82,7 +100,10 @@ HARD_JOBS = {
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }
 ON_SOME_RELEASES = {
-    "dropped_where_present": (">=0.17.6,<0.20.2", Job(steps=second_step(Action("poison", clear="hand if present")))),
+    "two_passes_in_a_row_with_fp32_sums": (
+        ">=0.18.3",
+        Job(Config(1, ranks=2, precision="fp16", fp32_sums=True, micro_batches=2), loop="forwards first"),
+    ),
     "second_engine_fp16": (">=0.18.3", Job(Config(stage=1, precision="fp16"), steps=second_step(Action("rival")))),
     "probed_with_fp32_sums": (
         ">=0.18.3",

@@ -126,8 +126,10 @@ class Check:
         report, self._skipped, self._doubted = self.report, 0, 0
         known = len(report.findings)
         judge.enter(judgement, report)
+        if judgement.audit_is_clear:  # which spares a collective
+            self._audit = None
         if self._audit is not None:
-            self._audit.finish_if_all_train()
+            self._ledger.audit_is_clear = self._audit.finish_if_all_train()
             if len(report.steps) == self._audit.steps:
                 self._audit.merge_into(report, self._ledger.layout, judge.catalogue, self._team)
                 self._audit = None

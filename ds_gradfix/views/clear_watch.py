@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from types import CodeType
 from typing import Any, Iterable, NamedTuple
 
 import torch
 from torch.nn import Parameter
+
+from .guarded_clear import guards_a_clear
 
 # Their code touches `.grad` for reasons of its own, except in a function named `zero_grad`.
 _LIBRARIES = ("torch", "deepspeed", "ds_gradfix")
@@ -22,30 +23,35 @@ _open: weakref.WeakSet[ClearWatch] = weakref.WeakSet()
 
 class Clears(NamedTuple):
     certain: set[Parameter]
-    possible: set[Parameter]  # read and found None, as by `if p.grad is not None: p.grad = None`, or by logging
+    possible: set[Parameter]  # read and found None, by code that may only log
 
 
 class ClearWatch:
-    """Open from its creation. `inner_optimizer` holds flat copies, so its `zero_grad` touches no parameter."""
+    """Open from its creation."""
 
-    def __init__(self, inner_optimizer: Any) -> None:
+    def __init__(self, inner_optimizer: Any = None) -> None:
         self.cleared: set[int] = set()  # all three by `id`
         self.found_absent: set[int] = set()
         self.found_present: set[int] = set()
-        self.read_at: dict[int, tuple[CodeType, int]] = {}  # the script's last instruction that touched each
         self.cleared_all = False
-        self.inner_optimizer = inner_optimizer
-        vars(inner_optimizer).setdefault("zero_grad", _InnerZeroGrad(inner_optimizer))
+        self.inner_optimizer: Any = None
+        if inner_optimizer is not None:
+            self.follow(inner_optimizer)
         if "grad" not in vars(Parameter):
             Parameter.grad = _WATCHED_GRAD
         _open.add(self)
+
+    def follow(self, inner_optimizer: Any) -> None:
+        """It holds copies of the parameters, so its `zero_grad` touches none of them."""
+        self.inner_optimizer = inner_optimizer
+        vars(inner_optimizer).setdefault("zero_grad", _InnerZeroGrad(inner_optimizer))
 
     def close(self) -> None:
         if self not in _open:
             return
         _open.remove(self)
         inner = self.inner_optimizer
-        is_ours = isinstance(vars(inner).get("zero_grad"), _InnerZeroGrad)
+        is_ours = inner is not None and isinstance(vars(inner).get("zero_grad"), _InnerZeroGrad)
         if is_ours and not any(watch.inner_optimizer is inner for watch in _open):
             del inner.zero_grad
         if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
@@ -80,10 +86,9 @@ def _note(parameter: Parameter, held: Any, replaced: bool) -> None:
     in_zero_grad = caller.f_code.co_name == "zero_grad"
     if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         return
+    clears = in_zero_grad or replaced or (held is None and guards_a_clear(caller.f_code, caller.f_lasti))
     for watch in list(_open):
-        seen = watch.found_absent if held is None else watch.found_present
-        (watch.cleared if in_zero_grad or replaced else seen).add(id(parameter))
-        watch.read_at[id(parameter)] = caller.f_code, caller.f_lasti
+        (watch.cleared if clears else watch.found_absent if held is None else watch.found_present).add(id(parameter))
 
 
 def _get(parameter: Parameter) -> Any:

@@ -26,10 +26,12 @@ class MergedAudit:
     def finish(self) -> None:
         self._audit.finish()
 
-    def finish_if_all_train(self) -> None:
-        """Further steps could only show a gradient that is not finite, which the ledger sees too."""
-        if self._audit.has_seen_all_train():
-            self.finish()
+    def finish_if_all_train(self) -> bool:
+        """Further steps could only show a gradient that is not finite, which the ledger sees too.
+
+        Returns whether the audit has ended with nothing to say.
+        """
+        return self._audit.has_seen_all_train() and not self._audit.finish()
 
     def merge_into(self, report: Report, layout: Layout, catalogue: Catalogue, team: Team) -> None:
         """A parameter is untrained only if it is so on every rank that holds it."""

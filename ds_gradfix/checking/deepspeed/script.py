@@ -12,7 +12,6 @@ from ...views.layout.deepspeed_masters import Optimizers
 from ..judging.evidence import roundoff_of
 from ..ledger import Ledger
 from ..ledger.stored import Stored
-from .clears import cleared_ids
 
 Original = Callable[..., Any]
 _STAGE3_SETTERS = ("set_fp32_grad_for_param", "set_local_grad_for_param")
@@ -80,7 +79,7 @@ class Script:
         if watch is None:
             return
         watch.close()
-        cleared = samples.index_of.keys() if watch.cleared_all else cleared_ids(watch) & samples.index_of.keys()
+        cleared = samples.index_of.keys() if watch.cleared_all else watch.cleared & samples.index_of.keys()
         if cleared and self._ledger.produced.arrivals:
             self._ledger.produced.drop(samples.spread([id(each) in cleared for each in samples.parameters]) > 0)
         if (edited := self._stored.come_back(touched=bool(cleared or watch.found_present))) is not None:

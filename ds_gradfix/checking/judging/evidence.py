@@ -47,6 +47,7 @@ class Evidence(NamedTuple):
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
     stepped: bool
     doubted: bool
+    audit_is_clear: bool  # on every rank
     dropped_overflow: bool  # the script cleared a gradient that was not finite
     passes: int
     roundoff: float  # the largest relative error of one operation
@@ -106,7 +107,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
     )
     used_range, *weight_ranges = _ranges(rows)
     squares, elements, arrived, edited = totals
-    stepped, doubted, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
+    stepped, doubted, is_auditing, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
     return Evidence(
         page,
         used_range,
@@ -117,6 +118,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
         edited > 0,
         bool(stepped),
         bool(doubted),
+        not is_auditing,
         bool(dropped_overflow),
         int(passes),
         roundoff,
@@ -151,7 +153,8 @@ def _totals(ledger: Ledger) -> torch.Tensor:
 def _scalars(ledger: Ledger) -> torch.Tensor:
     passes = max(ledger.produced.arrivals.values(), default=0)
     precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
-    known = _to_device(ledger, [ledger.consumed.stepped, bool(ledger.doubts.reasons), passes, *precision])
+    flags = ledger.consumed.stepped, bool(ledger.doubts.reasons), not ledger.audit_is_clear
+    known = _to_device(ledger, [*flags, passes, *precision])
     return torch.cat([known, ledger.produced.dropped_overflow[None].float()])
 
 

@@ -33,6 +33,7 @@ class Judgement:
     loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)
     gaps: list[str] = dataclasses.field(default_factory=list)
     tolerance: float = 0.0
+    audit_is_clear: bool = False
 
     @property
     def counts(self) -> bool:
@@ -73,7 +74,7 @@ class Judge:
                 rules.number,
                 doubt=next(each for of_rank in self._team.gather(ledger.doubts.reasons) for each in of_rank),
             )
-        judgement.loss_weights = evidence.loss_weights
+        judgement.loss_weights, judgement.audit_is_clear = evidence.loss_weights, evidence.audit_is_clear
         judgement.tolerance = gradients.tolerance(evidence, self._team.size)
         held = self.catalogue.total(evidence.used.held) > 0
         overflowed = self.catalogue.total(~evidence.page[SUM].isfinite() & evidence.used.held) > 0

@@ -7,7 +7,10 @@ _HOOK_MANAGER = "deepspeed.runtime.utils:OutputBackwardHookManager"
 # What the script has cleared must be gone before any other handler sees the next pass.
 _SETTLE_LAST_PASS = ("zero-failed-backward", "zero-cleared-gradients")
 
-INIT = Seam(f"{ENGINE}.__init__", order=("engine-lifetime", "zero-failed-backward", "engine-direct-backward"))
+INIT = Seam(
+    f"{ENGINE}.__init__",
+    order=("engine-lifetime", "zero-failed-backward", "engine-direct-backward", "zero-stage3-diverging-ranks"),
+)
 CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
 DESTROY = Seam(f"{ENGINE}.destroy")
 

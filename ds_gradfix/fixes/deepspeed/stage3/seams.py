@@ -7,9 +7,12 @@ _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:Partitioned
 
 INIT = Seam(f"{OPTIMIZER}.__init__")
 
-START_PASS = Seam(f"{_COORDINATOR}.reset_step")
+START_PASS = Seam(f"{_COORDINATOR}.reset_step", order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks"))
 ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue")
-GATHER = Seam(f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params")
+GATHER = Seam(
+    f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params",
+    order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks"),
+)
 # Called just before a module's parameter is gathered on its own, because code outside that module has read it.
 READ_FROM_OUTSIDE = Seam("deepspeed.runtime.zero.parameter_offload:register_external_parameter", aliased=False)
 GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")
@@ -17,14 +20,16 @@ GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgath
 # If the ranks have diverged, that is the cause to name.
 REDUCE = Seam(
     f"{OPTIMIZER}._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
-    order=("zero-stage3-lockstep", "zero-gradient-twice"),
+    order=("zero-stage3-lockstep", "zero-gradient-twice", "zero-stage3-diverging-ranks"),
 )
 KEEP_GRADIENTS = Seam(f"{OPTIMIZER}.partition_grads")
-EPILOGUE = Seam(f"{OPTIMIZER}.independent_gradient_partition_epilogue")
-ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad")
+EPILOGUE = Seam(
+    f"{OPTIMIZER}.independent_gradient_partition_epilogue", order=("zero-stage3-sums", "zero-stage3-diverging-ranks")
+)
+ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad", order=("zero-stage3-sums", "zero-stage3-diverging-ranks"))
 
 BEFORE_STEP = Seam(
     f"{OPTIMIZER}._pre_step", order=("zero-stage3-leaf-gradients", "zero-stage3-sums", "zero-stage3-lockstep")
 )
-STEP = Seam(f"{OPTIMIZER}.step", order=("zero-lost-hooks", "engine-zero-scale-growth"))
+STEP = Seam(f"{OPTIMIZER}.step", order=("zero-stage3-diverging-ranks", "zero-lost-hooks", "engine-zero-scale-growth"))
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

@@ -7,6 +7,8 @@ from typing import AbstractSet, Any
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -14,8 +16,10 @@ from ....views.engine import Engine, is_enabled
 from ....views.stage3 import Stage3, partitions_of
 from ....views.zero import Zero, host_gradient, host_sum, is_zenflow
 from .gradients import add_zeros_to_partitions
+from .sums import SUMS
 
-_KEEP_SUMS = (DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3, BF16_Optimizer)
+_SUM_IN_GRAD = (FP16_Optimizer, FP16_UnfusedOptimizer)
+_KEEP_SUMS = (DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3, BF16_Optimizer, *_SUM_IN_GRAD)
 
 
 def keeps_known_sums(engine: Engine) -> bool:
@@ -31,12 +35,18 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in groups for param in group]
 
 
+def shards_gradients(optimizer: Any) -> bool:
+    return isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3) or getattr(optimizer, "partition_gradients", False)
+
+
 def covers_all(optimizer: Any, params: AbstractSet[torch.Tensor]) -> bool:
     return all(param in params or not param.requires_grad for param in parameters_of(optimizer))
 
 
 def holds_sums(optimizer: Any) -> bool:
     """Whether gradients are anywhere but in `.grad`. It looks at no tensor's values."""
+    if isinstance(optimizer, _SUM_IN_GRAD):
+        return False
     if isinstance(optimizer, BF16_Optimizer):
         return any(map(any, optimizer.fp32_groups_has_gradients))
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
@@ -49,11 +59,12 @@ def holds_sums(optimizer: Any) -> bool:
 
 
 def discard(optimizer: Any, params: AbstractSet[torch.Tensor]) -> None:
+    SUMS.of(optimizer).before_discard()
     if isinstance(optimizer, BF16_Optimizer):
         _zero_chosen(optimizer.bf16_groups, dict(enumerate(optimizer.fp32_groups_gradients)), params)
     elif isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
         _discard_partitions(optimizer, params)
-    else:
+    elif not isinstance(optimizer, _SUM_IN_GRAD):
         _discard_stage_1_and_2(optimizer, params)
 
 

@@ -76,7 +76,7 @@ def _keep_sums(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -
 def _add_to_host_gradient(original: Original, optimizer: Zero, param: torch.Tensor, *args: Any) -> Any:
     # DeepSpeed records a norm when it hands a gradient to the host optimizer, and clears the norms at each step.
     handed_over = optimizer.get_param_id(param) in optimizer.norm_for_param_grads
-    if not (handed_over or (_keeps_no_host_sum(optimizer) and not at_boundary(optimizer))):
+    if not (handed_over or (_KEEPS_NO_HOST_SUM.of(optimizer) and not at_boundary(optimizer))):
         return original(optimizer, param, *args)
     if has_compact_sums(optimizer, param):
         return original(optimizer, param, *args)
@@ -90,7 +90,7 @@ def _add_to_host_gradient(original: Original, optimizer: Zero, param: torch.Tens
 
 def _keeps_no_host_sum(optimizer: Zero) -> bool:
     """Some releases keep none if the config has one accumulation step."""
-    return optimizer.gradient_accumulation_steps == 1 and _TRUSTS_CONFIG.of(optimizer)
+    return optimizer.gradient_accumulation_steps == 1 and seams.KEEP_GRADIENT.used("gradient_accumulation_steps")
 
 
 def _hand_over(optimizer: Zero, param: torch.Tensor) -> None:
@@ -128,4 +128,4 @@ PATCH = Patch(
     shares=(KNOWN_SUMS,),
 )
 _CARRIED = Field(PATCH.id, _Carried)
-_TRUSTS_CONFIG = Field(PATCH.id, lambda optimizer: seams.KEEP_GRADIENT.used("gradient_accumulation_steps"))
+_KEEPS_NO_HOST_SUM = Field(PATCH.id, _keeps_no_host_sum)

@@ -21,7 +21,7 @@ SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
 # Sums that an earlier pass has finished must be back in place before anyone asks whether a sum has begun.
 EPILOGUE = Seam(
     f"{OPTIMIZER}.independent_gradient_partition_epilogue",
-    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation"),
+    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation", "zero-stage1-recount"),
 )
 FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition")
 KEEP_GRADIENT = Seam(f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-many-backwards", "zero-offload-unused"))
@@ -35,6 +35,7 @@ STEP = Seam(
         "zero-bucket-order",
         "zero-many-backwards",
         "zero-offload-unused",
+        "zero-stage1-recount",
         "engine-zero-scale-growth",
     ),
 )

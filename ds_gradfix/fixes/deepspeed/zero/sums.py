@@ -20,6 +20,7 @@ class Sums:
         # Whether unpatched DeepSpeed would lose the last pass when another starts. It settles a clear that is in doubt.
         self.stock_drops_them: Callable[[Any], bool] = lambda optimizer: False
         self.on_lost_pass: list[Callable[[], None]] = []  # for records that follow a pass from gradient to gradient
+        self.before_discard: Callable[[], None] = lambda: None  # it may wait until the peers get this far
         # Tells whoever orders the gradients that these come at the end of each pass. All ranks must call it alike.
         self.expect_last: Callable[[AbstractSet[int]], None] = lambda numbers: None
 

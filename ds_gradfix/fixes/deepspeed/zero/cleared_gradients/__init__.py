@@ -22,11 +22,11 @@ PATCH = Patch(
     silent=True,
     changes_numbers="with ZeRO, a backward pass that is cleared before its step no longer counts",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/6554",),
-    configs=({"zero_stage": (1, 2, 3)},),
+    configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),
     only_if="the script clears gradients between two backward passes of one step, as a GAN does",
     probe=_probe,
     handlers=(
-        Handler(seams.BACKWARD, _handlers.before_pass),
+        Handler(seams.BACKWARD, _handlers.around_backward),
         # From 0.18.3 a pass can also start and end in hooks.
         Handler(seams.PROLOGUE, _handlers.before_pass, needed=seams.POST_HOOK.exists),
         Handler(seams.EPILOGUE, _handlers.after_unreduced_pass, needed=seams.POST_HOOK.exists),

@@ -11,11 +11,18 @@ from .....log import say
 from .....registry import Field, Original
 from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine, is_enabled
-from .._discard import discard, holds_sums, keeps_known_sums, parameters_of
+from .._discard import discard, holds_sums, keeps_known_sums, parameters_of, shards_gradients
 from ..names import names_in
 from ..sums import FOLLOWS_EVERY_CLEAR, SUMS, Sums
 from . import PATCH
 
+
+class _BackwardCalls:
+    def __init__(self, optimizer: Any) -> None:
+        self.has_been_called = self.is_running = False
+
+
+_CALLS = Field(PATCH.id, _BackwardCalls)
 _WATCHED = Field(PATCH.id, SUMS.of, close=Sums.stop_watching)  # so that the watch ends with this patch
 _HAS_WARNED = Field(PATCH.id, lambda optimizer: False)
 
@@ -27,7 +34,7 @@ def _settle(engine: Engine) -> None:
     if watch is None:
         return
     cleared, possibly = watch.clears_among(parameters_of(optimizer))
-    if possibly:
+    if possibly and holds_sums(optimizer):
         dropped = sums.stock_drops_them(optimizer)
         cleared |= possibly if dropped else set()
         if not _HAS_WARNED.get(optimizer):
@@ -38,15 +45,19 @@ def _settle(engine: Engine) -> None:
                 "ds_gradfix. To drop a pass, call engine.zero_grad(); to keep it, read gradients with "
                 "deepspeed.utils.safe_get_full_grad."
             )
+    # The inner optimizer's zero_grad misses even the gradients that are still in `.grad`.
+    missed = [param for param in cleared if param.grad is not None] if watch.cleared_all else []
     if cleared:
-        _report(engine, "a backward pass that the script had cleared was still applied")
+        _report(engine, "a backward pass that the script had cleared was still applied", in_grad=bool(missed))
         discard(optimizer, cleared)
+    for param in missed:
+        param.grad = None
 
 
-def _report(engine: Engine, effect: str) -> None:
+def _report(engine: Engine, effect: str, in_grad: bool = False) -> None:
     optimizer = engine.optimizer
     stock_loses_them = _follows_every_clear(engine) or _WATCHED.of(optimizer).stock_drops_them(optimizer)
-    if not stock_loses_them and holds_sums(optimizer):
+    if in_grad or (not stock_loses_them and holds_sums(optimizer)):
         PATCH.changed_results(effect, on_every_rank=False)
 
 
@@ -54,10 +65,10 @@ def _stop_watching(engine: Engine) -> None:
     _WATCHED.of(engine.optimizer).stop_watching()
 
 
-def _watch(engine: Engine) -> None:
+def _watch(engine: Engine, follows_inner: bool) -> None:
     sums = _WATCHED.of(engine.optimizer)
     sums.stop_watching()
-    sums.watch, sums.awaits_step = ClearWatch(engine.optimizer.optimizer), True
+    sums.watch, sums.awaits_step = ClearWatch(engine.optimizer.optimizer if follows_inner else None), True
 
 
 def _is_between_micro_batches(engine: Engine) -> bool:
@@ -71,8 +82,23 @@ def _follows_every_clear(engine: Engine) -> bool:
 
 
 def _watch_if_a_clear_counts(engine: Engine) -> None:
-    if _follows_every_clear(engine) or not _is_between_micro_batches(engine):
-        _watch(engine)
+    calls = _CALLS.of(engine.optimizer)
+    is_a_strangers = calls.has_been_called and not calls.is_running  # and so no micro-batch of this engine's
+    awaits_step = is_a_strangers or not _is_between_micro_batches(engine)
+    if awaits_step or _follows_every_clear(engine):
+        _watch(engine, follows_inner=awaits_step)
+
+
+def around_backward(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if not keeps_known_sums(engine):
+        return original(engine, *args, **kwargs)
+    _settle(engine)
+    calls = _CALLS.of(engine.optimizer)
+    calls.has_been_called = calls.is_running = True
+    try:
+        return original(engine, *args, **kwargs)
+    finally:
+        calls.is_running = False
 
 
 def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -91,10 +117,9 @@ def after_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) ->
 
 
 def after_unreduced_pass(original: Original, engine: Engine) -> Any:
-    """ZeRO-1 moves gradients into its fp32 sums even in a pass that it does not reduce."""
+    """Under ZeRO-1, some ways of clearing miss even a pass that is not reduced."""
     result = original(engine)
-    is_in_sums = getattr(engine.optimizer, "use_grad_accum_attribute", False)
-    if is_in_sums and not engine.enable_backward_allreduce and keeps_known_sums(engine):
+    if not engine.enable_backward_allreduce and keeps_known_sums(engine) and not shards_gradients(engine.optimizer):
         _watch_if_a_clear_counts(engine)
     return result
 
@@ -105,7 +130,9 @@ def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     goes_on = _follows_every_clear(engine) and not engine.is_gradient_accumulation_boundary()
     (_settle if _follows_every_clear(engine) else _stop_watching)(engine)
     result = original(engine, *args, **kwargs)
-    (_watch if goes_on else _stop_watching)(engine)
+    _stop_watching(engine)
+    if goes_on:
+        _watch(engine, follows_inner=False)
     return result
 
 

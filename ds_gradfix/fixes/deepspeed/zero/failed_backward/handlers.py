@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -20,10 +21,11 @@ from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
 from .....views.stage3 import Stage3
 from .....views.zero import Zero, buckets_of, reduces_now
-from .._discard import covers_all, discard, keeps_known_sums, parameters_of
+from .._discard import covers_all, discard, keeps_known_sums, parameters_of, shards_gradients
 from ..names import names_in
 from ..sums import SUMS
 from . import PATCH
+from .reach import Reach
 
 
 class _Passes:
@@ -33,6 +35,8 @@ class _Passes:
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self.unfinished: ClearWatch | None = None  # since a pass that the engine did not finish
         self.in_own_pass = self.own_pass_failed = False
+        self.left_in_grad = False  # what a failed pass has given BF16_Optimizer, which the next one would wipe
+        self._reach: Reach | None = None
         _followed[:] = [*(passes for passes in _followed if passes.optimizer() is not None), self]
 
     def forget_unfinished(self) -> None:
@@ -44,15 +48,28 @@ class _Passes:
         self.forget_unfinished()
         self.optimizer = lambda: None
 
-    def note_end(self, failed: bool) -> None:
-        in_own_pass, self.in_own_pass = self.in_own_pass, False
+    def note_start(self) -> None:
         optimizer = self.optimizer()
-        if optimizer is None or self.unfinished is not None:
+        if optimizer is not None and not self.in_own_pass and not shards_gradients(optimizer):
+            self._reach = Reach(optimizer)
+
+    def note_end(self, failed: bool) -> None:
+        in_own_pass, reach, self.in_own_pass, self._reach = self.in_own_pass, self._reach, False, None
+        optimizer = self.optimizer()
+        if optimizer is None:
             return
-        if (failed or not in_own_pass) and _is_halfway(optimizer, in_own_pass):
+        was_reached = reach is not None and reach.finish(optimizer)
+        if self.unfinished is not None or (in_own_pass and not failed):
+            return
+        if _is_halfway(optimizer, in_own_pass):
             self.unfinished, self.own_pass_failed = ClearWatch(optimizer.optimizer), in_own_pass
-        elif failed and (sums := SUMS.of(optimizer)).awaits_step:  # a clear can still drop the pass before this one
-            sums.watch = sums.watch or ClearWatch(optimizer.optimizer)
+            return
+        sums = SUMS.of(optimizer)
+        # A clear can still drop this pass, and the one before it.
+        if was_reached or (in_own_pass and not shards_gradients(optimizer)) or (failed and sums.awaits_step):
+            sums.watch = sums.watch or ClearWatch()
+            sums.watch.follow(optimizer.optimizer)
+            self.left_in_grad |= in_own_pass and isinstance(optimizer, BF16_Optimizer)
 
 
 _followed: list[_Passes] = []
@@ -95,6 +112,10 @@ def _empty_stage_1_and_2_buckets(optimizer: Zero) -> None:
 def _wind_up(engine: Engine) -> None:
     optimizer = engine.optimizer
     passes, is_stage3 = _PASSES.of(optimizer), isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)
+    if passes.left_in_grad:
+        passes.left_in_grad = False
+        PATCH.acted()
+        optimizer.update_hp_grads(clear_lp_grads=True)
     watch, passes.unfinished = passes.unfinished, None
     if watch is None:
         return
@@ -152,6 +173,8 @@ def around_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
     """In place of `torch.autograd.backward`, which every kind of pass goes through."""
     if not _followed or torch._C._current_graph_task_id() != -1:  # as in a reentrant checkpoint
         return original(*args, **kwargs)
+    for passes in _followed:
+        passes.note_start()
     failed = True
     try:
         result = original(*args, **kwargs)
