@@ -13,7 +13,7 @@ from check_support import require_check
 from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.script import Script
-from jobs.strategies import job_from, release_is
+from jobs.strategies import ENTROPY, job_from, release_is
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
@@ -58,7 +58,7 @@ def is_for_a_known_fault(job, plugin):
 def test_drawn_jobs():
     chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
     for number in range(LONG_RUN or 8):
-        job = job_from([chance.randrange(256) for _ in range(60)])
+        job = job_from([chance.randrange(256) for _ in range(ENTROPY)])
         for plugin in (STOCK, PATCHED):
             truth, verdict, story, digests = checked(job, plugin)
             if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:

@@ -43,20 +43,30 @@ def build_engine(network, config, accumulation):
         "reduce_scatter": config.reduce_scatter,
         "stage3_param_persistence_threshold": 1000 * config.persistent,
         "stage3_prefetch_bucket_size": config.bucket - 10,
+        **({"stage3_use_all_reduce_for_fetch_params": True} if config.fetch_by_all_reduce else {}),
     }
+    autocast = config.autocast and {"enabled": True, "dtype": str(DTYPES[config.autocast])[len("torch.") :]}
     settings = {
         **zero(config.stage, config.offload, **options),
         **PRECISIONS[config.precision],
         **({"data_types": {"grad_accum_dtype": "fp32"}} if config.fp32_sums else {}),
-        "gradient_clipping": config.clipping,
+        **({"bf16": {"enabled": True, "immediate_grad_update": True}} if config.immediate else {}),
+        **({"torch_autocast": autocast} if autocast else {}),
+        "gradient_predivide_factor": config.predivide,
+        "gradient_clipping": config.clipping * config.loss_factor,
         "gradient_accumulation_steps": accumulation,
         "train_micro_batch_size_per_gpu": ROWS,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
     mpu = _tensor_parallel_groups() if config.tensor_parallel else None
-    optimizer = torch.optim.SGD([parameter for parameter in network.parameters() if parameter.requires_grad], lr=RATE)
-    return deepspeed.initialize(model=network, optimizer=optimizer, config=settings, mpu=mpu)[0], optimizer
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
+    optimizer = torch.optim.SGD(trained, lr=RATE)
+    engine = deepspeed.initialize(model=network, optimizer=optimizer, config=settings, mpu=mpu)[0]
+    for parameter in network.parameters() if config.fetch_by_all_reduce else ():
+        used = max(0, parameter.ds_numel - len(parameter.ds_tensor) * dist.get_rank(parameter.ds_process_group))
+        parameter.ds_tensor.data[used:] = 1  # the padding is uninitialised memory
+    return engine, optimizer
 
 
 def weights_of(engine):
@@ -87,12 +97,31 @@ def clear(way, engine, inner_optimizer):
         owners[way].zero_grad()
 
 
+def overwrite(parameters):
+    """As `load_state_dict` does."""
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0), torch.no_grad():
+        for parameter in parameters:
+            parameter.copy_(-parameter)
+
+
+def halve_gradients(engine):
+    from deepspeed import utils
+
+    for parameter in filter(lambda each: each.requires_grad, engine.module.parameters()):
+        if hasattr(parameter, "ds_tensor"):
+            utils.safe_set_local_grad(parameter, utils.safe_get_local_grad(parameter) / 2)
+        else:
+            utils.safe_set_full_grad(parameter, utils.safe_get_full_grad(parameter) / 2)
+
+
 def join_a_new_process_group(path):
     import deepspeed
 
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank, world, backend = dist.get_rank(), dist.get_world_size(), dist.get_backend()
     dist.barrier()
     dist.destroy_process_group()
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
-    dist.init_process_group("gloo", store=dist.FileStore(path, world), rank=rank, world_size=world)
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    dist.init_process_group(backend, store=dist.FileStore(path, world), rank=rank, world_size=world)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False)

@@ -23,6 +23,16 @@ class Config(NamedTuple):
     persistent: bool = False  # whether ZeRO-3 keeps the weights gathered
     clipping: float = 0.0
     micro_batches: int = 1
+    autocast: str = ""  # or bf16, fp16; the weights are then fp32
+    predivide: float = 1.0
+    immediate: bool = False  # bf16's immediate_grad_update
+    fetch_by_all_reduce: bool = False
+    optimizes_frozen: bool = False  # whether the optimizer is given the frozen parameters too
+
+    @property
+    def loss_factor(self):
+        """Keeps clear of overflow at the scale that GradScaler starts with."""
+        return 2**-8 if self.autocast == "fp16" else 1.0
 
 
 class Model(NamedTuple):
@@ -34,24 +44,28 @@ class Model(NamedTuple):
     returns: str = "loss"  # or a dict with the logits, or an object in which DeepSpeed finds no tensor
     route: str = "ab"  # the branches that run, of a, b and c
     route_varies: str = ""  # by "micro-batch", or by "rank" too
+    # A "frozen gain" in each branch, a "proxy" around the head, an "empty" parameter, a "sparse" table, or "tiles".
+    oddity: str = ""
 
 
 class Action(NamedTuple):
     """Something that a script does besides training.
 
     Between steps: freeze, thaw, clear, evaluate, stall (on one rank), resume, restart (with a new process group),
-    overflow (a step whose loss is infinite). Before a micro-batch, and then cleared: drop (a batch), poison (drop one
-    that is not finite), fail (in backward), probe (backward on the bare module), rival (a second engine trains through
-    this one).
+    overflow (a step whose loss is infinite), overwrite (a layer's weights). Before a micro-batch, and then cleared:
+    drop (a batch), poison (drop one that is not finite), fail (in backward), probe (backward on the bare module), rival
+    (a second engine trains through this one). Before the update: halve (the gradients).
     """
 
     kind: str
     layer: str = "a"  # that is frozen or thawed, or after which backward fails
     clear: str = "engine"  # one of CLEARS; after a failure, possibly nothing
     before: int = 0  # which micro-batch
+    load: str = "all"  # what resume loads: or "module only", "no states", "older tag"
 
 
-WITHIN_A_STEP = ("drop", "poison", "fail", "probe", "rival")
+BEFORE_A_MICRO_BATCH = ("drop", "poison", "fail", "probe", "rival")
+WITHIN_A_STEP = (*BEFORE_A_MICRO_BATCH, "halve")
 
 
 class Job(NamedTuple):
@@ -59,7 +73,8 @@ class Job(NamedTuple):
     model: Model = Model()
     steps: tuple[tuple[Action, ...], ...] = ((), ())
     # "engine" steps after each micro-batch, "direct" too but calls loss.backward(), "trainer" sets the boundary as
-    # Hugging Face's does, and "by hand" and "forwards first" accumulate without telling DeepSpeed.
+    # Hugging Face's does, and "by hand", "forwards first" and "twice" (on each graph) accumulate without telling
+    # DeepSpeed.
     loop: str = "engine"
     idle_clear: str = ""  # called before every micro-batch, by a script that relies on ZeRO-2/3 ignoring it
     seed: int = 0
@@ -74,10 +89,6 @@ class Job(NamedTuple):
     @property
     def sums_in_fp32_under_zero1(self):
         return self.config.stage == 1 and self.config.fp32_sums
-
-    @property
-    def accumulates_by_hand(self):
-        return self.loop in ("by hand", "forwards first")
 
     def does(self, *kinds):
         return any(action.kind in kinds for actions in self.steps for action in actions)

@@ -12,8 +12,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
 class Reference:
-    def __init__(self, model, dtype):
-        self.network, self.dtype = Network(model).to(dtype), dtype
+    def __init__(self, model, dtype, device, autocast=None):
+        self.network, self.dtype, self.autocast = Network(model, is_reference=True).to(device, dtype), dtype, autocast
         self.clear()
 
     def start_from(self, weights):
@@ -21,17 +21,23 @@ class Reference:
             parameter.data = weight.to(self.dtype)
 
     def clear(self):
-        self.sums = [torch.zeros(p.shape, dtype=torch.float64) for p in self.network.parameters()]
+        self.sums = [torch.zeros_like(p, dtype=torch.float64) for p in self.network.parameters()]
         self.sizes = [each.clone() for each in self.sums]
 
     def add(self, arguments, share):
         self.network.zero_grad()
         with contextlib.suppress(InjectedFailure):
-            loss_in(self.network(*arguments)).backward()
+            with torch.autocast(arguments[0].device.type, self.autocast, enabled=self.autocast is not None):
+                loss = loss_in(self.network(*arguments))
+            loss.backward()
         for parameter, total, size in zip(self.network.parameters(), self.sums, self.sizes):
             if parameter.grad is not None:
                 total += parameter.grad.double() * share
                 size += parameter.grad.double().abs() * share
+
+    def scale(self, factor):
+        for each in self.sums + self.sizes:
+            each *= factor
 
     def worst_miss(self, weights, clipping):
         """The largest error of an update, as a multiple of what rounding explains, with its parameter."""
@@ -41,8 +47,8 @@ class Reference:
         for (name, before), after, total, size in zip(self.network.named_parameters(), weights, self.sums, self.sizes):
             before, after = before.detach().double(), after.double()
             weight_rounding = torch.finfo(self.dtype).eps * torch.maximum(before.abs(), after.abs()).norm()
-            explained = TOLERANCES[self.dtype] * rate * size.norm() + weight_rounding
-            miss = (before - after - rate * total).norm() / explained
+            explained = TOLERANCES[self.autocast or self.dtype] * rate * size.norm() + weight_rounding
+            miss = (before - after - rate * total).norm() / explained if before.numel() else torch.zeros(())
             misses.append((float(miss.nan_to_num(nan=torch.inf)), name))
         self.clear()
         return max(misses)

@@ -11,21 +11,30 @@ import torch.distributed as dist
 from torch import nn
 
 from . import engines
-from .job import WITHIN_A_STEP
+from .job import BEFORE_A_MICRO_BATCH, WITHIN_A_STEP
 from .models import Branches, InjectedFailure, Network, loss_in
 from .reference import Reference
+
+_WITHOUT_STATES = {"load_optimizer_states": False}
+LOADS = {
+    "all": {},
+    "module only": {"load_module_only": True, **_WITHOUT_STATES},
+    "no states": _WITHOUT_STATES,
+    "older tag": _WITHOUT_STATES,
+}
 
 
 class Script:
     """`observe` is called with each engine that trains the job's model."""
 
-    def __init__(self, job, folder, observe=lambda engine: None):
-        self.job, self.folder, self.observe = job, folder, observe
+    def __init__(self, job, folder, observe=lambda engine: None, device="cpu"):
+        self.job, self.folder, self.observe, self.device = job, folder, observe, device
         self.dtype = engines.DTYPES[job.config.precision]
         self.model, self.replicas = job.model, range(job.config.ranks)
         if job.config.tensor_parallel:
             self.model, self.replicas = job.model._replace(width=job.model.width + dist.get_rank()), [dist.get_rank()]
-        self.reference = Reference(self.model, self.dtype)
+        self.reference = Reference(self.model, self.dtype, device, engines.DTYPES.get(job.config.autocast))
+        self.accumulates_by_hand = job.loop in ("by hand", "forwards first", "twice")
         self.step_number, self.generation, self.rival_engine = 0, 0, None
         self.start_engine()
 
@@ -40,10 +49,11 @@ class Script:
                     getattr(self, action.kind)(action)
             self.train([action for action in actions if action.kind in WITHIN_A_STEP])
             weights = engines.weights_of(self.engine)
-            miss, name = self.reference.worst_miss(weights, self.job.config.clipping)
+            self.reference.scale(self.job.config.loss_factor)
+            miss, name = self.reference.worst_miss(weights, self.job.config.clipping * self.job.config.loss_factor)
             rivals = engines.weights_of(self.rival_engine) if self.rival_engine else []
             digest.update(repr([weight.tolist() for weight in weights + rivals]).encode())
-            anywhere = torch.tensor(miss)
+            anywhere = torch.tensor(miss, device=self.device)
             dist.all_reduce(anywhere, dist.ReduceOp.MAX)
             if anywhere > 1:
                 return f"step {self.step_number}: {name} is off by {miss:.3g} times what rounding explains", ""
@@ -58,7 +68,7 @@ class Script:
             parameter.data.copy_(weight)
         if self.job.model.leaf:
             set_z3_leaf_modules(network, [Branches])
-        accumulation = 1 if self.job.accumulates_by_hand else self.job.config.micro_batches
+        accumulation = 1 if self.accumulates_by_hand else self.job.config.micro_batches
         self.engine, self.inner_optimizer = engines.build_engine(network, self.job.config, accumulation)
         self.trainable = [parameter.requires_grad for parameter in network.parameters()]
         for parameter, trainable in zip(self.reference.network.parameters(), self.trainable):
@@ -68,12 +78,15 @@ class Script:
     def batch(self, number, rank=None, fails_after=""):
         rank = dist.get_rank() if rank is None else rank
         seed = torch.Generator().manual_seed(hash((self.job.seed, rank, self.step_number, number)) % 2**31)
-        x, target = torch.randn(2, engines.ROWS, self.model.width, generator=seed).to(self.dtype)
+        x, target = torch.randn(2, engines.ROWS, self.model.width, generator=seed).to(
+            self.device, self.dtype, non_blocking=True
+        )
         # Every rank must fail, and at the same point, or no framework could go on.
         return x, target, "ab" if fails_after else self.job.route(rank, self.step_number, number), fails_after
 
     def add_to_reference(self, number, fails_after=""):
         share = 1 / (len(self.replicas) * self.job.config.micro_batches)
+        share /= 2 if fails_after and self.job.loop == "twice" else 1  # the first of its two passes fails
         for rank in self.replicas:
             self.reference.add(self.batch(number, rank, fails_after), share)
 
@@ -81,26 +94,33 @@ class Script:
         return loss_in(self.engine(*self.batch(number, fails_after=fails_after)))
 
     def backward(self, loss, is_last=True):
-        engine, count = self.engine, self.job.config.micro_batches
+        engine, count, loss = self.engine, self.job.config.micro_batches, loss * self.job.config.loss_factor
         if self.job.loop == "trainer":
             engine.set_gradient_accumulation_boundary(is_last)
             engine.backward(loss / count, scale_wrt_gas=False)
         elif self.job.loop == "direct":
-            (engine.scale(loss) if self.dtype is torch.float16 else loss).backward()
+            is_scaled = self.dtype is torch.float16 or self.job.config.autocast == "fp16"
+            (engine.scale(loss) if is_scaled else loss).backward()
+        elif self.job.loop == "twice":
+            engine.backward(loss / (2 * count), retain_graph=True)
+            engine.backward(loss / (2 * count))
         else:
-            engine.backward(loss / count if self.job.accumulates_by_hand else loss)
+            engine.backward(loss / count if self.accumulates_by_hand else loss)
 
     def train(self, actions=(), factor=1.0):
         count = self.job.config.micro_batches
         early = [self.loss(number) for number in range(count)] if self.job.loop == "forwards first" else None
         for number in range(count):
             for action in actions:
-                if action.before == number:
+                if action.before == number and action.kind in BEFORE_A_MICRO_BATCH:
                     getattr(self, action.kind)(action)
             if self.job.idle_clear:
                 engines.clear(self.job.idle_clear, self.engine, self.inner_optimizer)
             self.backward((early[number] if early else self.loss(number)) * factor, is_last=number == count - 1)
             self.add_to_reference(number)
+            if number == count - 1 and any(action.kind == "halve" for action in actions):
+                engines.halve_gradients(self.engine)
+                self.reference.scale(0.5)
             if self.job.loop in ("engine", "direct") or number == count - 1:
                 self.engine.step()
 
@@ -111,12 +131,12 @@ class Script:
         self.reference.clear()
 
     def freeze(self, action, wanted=False):
-        """A weight that the optimizer never had stays frozen."""
+        """A weight that the optimizer was never given stays frozen."""
         for network in (self.engine.module, self.reference.network):
             chosen = set(network.layer(action.layer).parameters())
             for parameter, trainable in zip(network.parameters(), self.trainable):
                 if parameter in chosen:
-                    parameter.requires_grad_(wanted and trainable)
+                    parameter.requires_grad_(wanted and (trainable or self.job.config.optimizes_frozen))
 
     def thaw(self, action):
         self.freeze(action, wanted=True)
@@ -136,9 +156,17 @@ class Script:
         self.generation += 1
         self.thaw_everything()
         self.engine.save_checkpoint(self.folder, str(self.generation))
+        if action.load == "older tag":
+            self.train()
+            self.reference.clear()
+            self.engine.save_checkpoint(self.folder, f"after {self.generation}")
         dist.barrier()
         self.start_engine()
-        self.engine.load_checkpoint(self.folder, str(self.generation))
+        self.engine.load_checkpoint(self.folder, str(self.generation), **LOADS[action.load])
+
+    def overwrite(self, action):
+        for network in (self.engine.module, self.reference.network):
+            engines.overwrite(list(network.layer(action.layer).parameters()))
 
     def thaw_everything(self):
         """DeepSpeed cannot load a checkpoint into an engine that has other parameters frozen."""
@@ -182,6 +210,6 @@ class Script:
             width = self.model.width
             self.rival_engine, _ = engines.build_engine(nn.Linear(width, width).to(self.dtype), self.job.config, 1)
         x, *rest = self.batch(-5)
-        self.rival_engine.backward(loss_in(self.engine(self.rival_engine(x), *rest)))
+        self.rival_engine.backward(loss_in(self.engine(self.rival_engine(x), *rest)) * self.job.config.loss_factor)
         self.rival_engine.step()
         self.clear(action)

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version, may_hold
 
-from .job import CLEARS, WITHIN_A_STEP, Action, Config, Job, Model
+from .job import BEFORE_A_MICRO_BATCH, CLEARS, Action, Config, Job, Model
+
+ENTROPY = 80  # bytes, one for each pick
 
 
 def release_is(releases):
@@ -19,6 +21,7 @@ def config_from(pick):
         precision = "bf16"  # on the CPU these releases cannot reduce fp16
     ranks = pick(1, 1, 1, 2, 2, 2, 2, 3)
     tensor_parallel = ranks == 2 and pick(*[False] * 5, True)
+    reduce_scatter = pick(True, True, True, False)
     return Config(
         stage=stage,
         ranks=ranks,
@@ -29,14 +32,21 @@ def config_from(pick):
         bucket=pick(1000, 50, 24, 10),
         overlap=pick(False, False, True),
         contiguous=pick(True, True, True, True, False),
-        reduce_scatter=pick(True, True, True, False),
+        reduce_scatter=reduce_scatter,
         persistent=stage == 3 and pick(False, True),
         clipping=0.0 if tensor_parallel else pick(0.0, 0.0, 0.0, 0.3),
         micro_batches=pick(1, 1, 2, 2, 3),
+        autocast=pick("", "", "", "", "bf16", "fp16") if precision == "fp32" and release_is(">=0.17.2") else "",
+        predivide=pick(1.0, 1.0, 2.0, 4.0) if stage == 0 or not reduce_scatter else 1.0,
+        immediate=precision == "bf16" and pick(False, False, False, True),
+        fetch_by_all_reduce=stage == 3 and pick(*[False] * 7, True),
+        optimizes_frozen=pick(False, False, False, True),
     )
 
 
 def model_from(pick, config):
+    oddities = ["frozen gain", "proxy", "empty", *["tiles"] * release_is(">=0.17.2")]
+    oddities += ["sparse"] * 2 * (config.stage == 0 and config.precision == "fp32")
     return Model(
         width=pick(4, 3, 5),
         frozen=pick((), (), (), ("b",), ("stem",), ("c",)),
@@ -46,23 +56,24 @@ def model_from(pick, config):
         returns=pick("loss", "loss", "dict", "object"),
         route=pick("abc", "abc", "ab", "ca", "aba"),
         route_varies=pick("", "", "", "micro-batch", "micro-batch" if config.tensor_parallel else "rank"),
+        oddity=pick(*[""] * 10, *oddities),
     )
 
 
 def action_from(pick, config):
     kinds = ["drop", "drop", "freeze", "freeze", "fail", "fail", "rival", "probe", "poison", "thaw", "clear"]
-    kinds += ["evaluate", "stall", "resume", "restart"]
-    has_bf16_optimizer = config.fp32_sums and config.precision == "bf16" and config.stage == 1 and not config.offload
-    if config.precision == "fp16 dynamic" or has_bf16_optimizer:
-        kinds += ["overflow"] * 4  # the configs that skip such a step
+    kinds += ["evaluate", "stall", "resume", "resume", "restart", "overwrite", *["halve"] * (config.stage > 0)]
+    if config.precision == "fp16 dynamic" or config.autocast == "fp16" or (config.precision == "bf16" and config.stage):
+        kinds += ["overflow"] * 3  # the configs that skip such a step
     kind = pick(*kinds)
     # With offload, the inner optimizer's zero_grad would take away the host's buffer.
     clears = [way for way in CLEARS if not (way == "inner optimizer" and config.offload)]
     return Action(
         kind,
-        layer=pick("a", "b", "head") if kind in ("freeze", "thaw", "fail") else "a",
-        clear=pick(*clears, *[""] * 3 * (kind == "fail")) if kind in (*WITHIN_A_STEP, "clear") else "engine",
-        before=pick(0, 0, config.micro_batches - 1) if kind in WITHIN_A_STEP else 0,
+        layer=pick("a", "b", "head") if kind in ("freeze", "thaw", "fail", "overwrite") else "a",
+        clear=pick(*clears, *[""] * 3 * (kind == "fail")) if kind in (*BEFORE_A_MICRO_BATCH, "clear") else "engine",
+        before=pick(0, 0, config.micro_batches - 1) if kind in BEFORE_A_MICRO_BATCH else 0,
+        load=pick("all", "all", "module only", "no states", "older tag") if kind == "resume" else "all",
     )
 
 
@@ -74,8 +85,8 @@ def job_from(entropy):
         return choices[next(remaining) % len(choices)]
 
     config = config_from(pick)
-    loops = ["engine", "engine", "engine", "trainer", "by hand", "forwards first"]
-    loop = pick(*loops, *["direct"] * 2 * (config.stage > 0 and release_is(">=0.18.3")))
+    loops = [*["engine"] * 5, "trainer", "trainer", "by hand", "forwards first", "twice"]
+    loop = pick(*loops, *["direct"] * 3 * (config.stage > 0 and release_is(">=0.18.3")))
     steps = [tuple(action_from(pick, config) for _ in range(pick(0, 0, 0, 1, 1, 2))) for _ in range(3)]
     ignores_clears = config.stage >= 2 and loop in ("engine", "trainer", "direct")
     return Job(
@@ -90,4 +101,4 @@ def job_from(entropy):
 
 def jobs():
     """One draw for the whole job. Given many draws, Hypothesis spends most of its runs on near copies of a few jobs."""
-    return st.binary(min_size=60, max_size=60).map(job_from)
+    return st.binary(min_size=ENTROPY, max_size=ENTROPY).map(job_from)
