@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import Any, Sequence
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -30,6 +30,12 @@ def is_first_to_say(topic: str) -> bool:
         return bool(distributed.distributed_c10d._get_default_store().add(f"ds_gradfix/{attempt}/said/{topic}", 1) == 1)
     except RuntimeError:  # a backend without a store
         return True
+
+
+def listed(items: Sequence[object], most: int) -> str:
+    """For a message: "a, b and 7 more"."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def say(message: str) -> None:

@@ -28,12 +28,13 @@ class Worker:
     """Runs a schedule's instructions. Each stage adds its weight; what else it passes on keeps changing."""
 
     lengths = (1, 2, 3)
+    in_band = False
 
     def __init__(self, transport, schedule, frozen=0):
         self.schedule, self.rank = schedule, schedule.stage_id
         self.dual = type(schedule).__name__.startswith("DualPipe")
         self.weight = torch.ones((), requires_grad=self.rank >= frozen)
-        self.stage = Stage(transport, f"stage {self.rank}")
+        self.stage = Stage(transport, f"stage {self.rank}", self.in_band)
         self.inputs, self.outputs, self.seeds, self.forwards = {}, {}, {}, collections.Counter()
         self.losses = []
 
@@ -157,6 +158,21 @@ def test_dual_pipe_never_deadlocks(schedules, stages):
     for micro_batches in {2 * stages, 2 * stages + 1, 32}:
         simulate(schedules.DualPipeVSchedule, stages, micro_batches, frozen=micro_batches % 2)
         simulate(schedules.DualPipeVSchedule, stages, micro_batches, training=False, forward_only=True)
+
+
+@pytest.mark.parametrize("on_host", [on_device, torch.is_tensor])
+@pytest.mark.parametrize("stages", [2, 3, 4, 7])
+def test_frames_among_the_device_tensors_never_deadlock(schedules, monkeypatch, stages, on_host):
+    monkeypatch.setattr(Worker, "in_band", True)
+    monkeypatch.setattr(Worker, "lengths", (1, 256, 1024))
+    runs = [(schedules.TrainSchedule, count, {"frozen": count % 2}) for count in (1, 2, 3, 8)]
+    runs += [(schedules.InferenceSchedule, count, {"training": False}) for count in (1, 8)]
+    if dual := getattr(schedules, "DualPipeVSchedule", None):
+        runs += [(dual, 2 * stages + extra, {"frozen": extra}) for extra in (0, 1)]
+        runs.append((dual, 2 * stages, {"training": False, "forward_only": True}))
+    for kind, micro_batches, options in runs:
+        network = simulate(kind, stages, micro_batches, on_host=on_host, **options)
+        assert {way for (_, _, way), sizes in network.sent.items() if sizes} == {"device"}
 
 
 def test_a_frozen_prefix_is_sent_nothing(schedules):

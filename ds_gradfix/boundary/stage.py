@@ -12,6 +12,7 @@ from ..errors import BoundaryError
 from . import graph
 from .description import Description, TensorSpec, memory_order
 from .frames import Inbox, Outbox
+from .in_band import InBandFrames
 from .packing import Packing, is_small
 from .slices import Slices
 from .structure import TENSOR, Builder, builder, take_apart
@@ -77,12 +78,16 @@ def _leads_with_a_large_float(skeleton: Any, tensors: Sequence[torch.Tensor]) ->
 
 
 class Stage:
-    """Sends and receives are queued, and happen at `commit`. `key` tells the micro-batches in flight apart."""
+    """Sends and receives are queued, and happen at `commit`. `key` tells the micro-batches in flight apart.
 
-    def __init__(self, transport: Transport, name: str) -> None:
+    With `in_band`, frames travel as device tensors do. A commit must then pair with one commit of each neighbour.
+    """
+
+    def __init__(self, transport: Transport, name: str, in_band: bool = False) -> None:
         self.name = name
         self.has_moved_data = False
         self._transport = transport
+        self._in_band = InBandFrames(transport) if in_band else None
         self._links: dict[int, _Link] = {}
         self._arrivals: dict[Hashable, Arrival] = {}
         self._awaiting_gradients: dict[Hashable, list[torch.Tensor]] = {}
@@ -155,6 +160,8 @@ class Stage:
         for send in sends:  # last, since a neighbour may be waiting for the frames
             if send.gets_a_reply:
                 send.link.inbox.expect(1)
+        if self._in_band is not None:
+            self._in_band.exchange([link.peer for link, _, _ in receives], together)
         for link, _, _ in receives:
             packing, body = link.inbox.receive()
             tensors, buffers = packing.allocate(body, device)
@@ -191,10 +198,11 @@ class Stage:
 
     def _link(self, peer: int) -> _Link:
         if peer not in self._links:
+            carrier = self._in_band or self._transport
             self._links[peer] = _Link(
                 peer,
-                Outbox(functools.partial(self._transport.send_frame, peer), self.name),
-                Inbox(functools.partial(self._transport.receive_frame, peer), f"rank {peer}"),
+                Outbox(functools.partial(carrier.send_frame, peer), self.name),
+                Inbox(functools.partial(carrier.receive_frame, peer), f"rank {peer}"),
             )
         return self._links[peer]
 

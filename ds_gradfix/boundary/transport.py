@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import os
 import time
-import weakref
 from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import torch
 import torch.distributed as dist
 
 from ..errors import PeerError
-from ..peers.agreement import Agreement
+from ..peers import gloo
 from ..peers.job import job_timeout
 
 
@@ -41,13 +39,6 @@ class Transport(Protocol):
 
 _LINGER_SECONDS = 0.2
 _NO_FAILURE = "?"
-# By id. Held here so that a forked child, such as a data loader's, cannot free groups whose threads it does not have.
-_open_groups: dict[int, list[Any]] = {}
-
-
-def _release(groups: list[Any], owner: int) -> None:
-    if os.getpid() == owner:
-        _open_groups.pop(id(groups)).clear()
 
 
 class _Watched:
@@ -68,7 +59,7 @@ class DistributedTransport:
     so a receive that is posted early cannot get ahead of a send. Device tensors are moved only when the schedule says
     so, on the default group, in the order that the framework itself uses.
 
-    The groups are not registered with torch, whose names for later groups would depend on when a rank freed these.
+    If gloo cannot connect the stages, `carries_frames` is false on all of them, and only `move` works.
     """
 
     def __init__(self, patch_id: str, pipeline: Sequence[int], device: torch.device) -> None:
@@ -76,26 +67,15 @@ class DistributedTransport:
         self._rank = dist.get_rank()
         self._stages = {rank: stage for stage, rank in enumerate(pipeline)}
         self._stage = self._stages[self._rank]
-        self._groups: list[Any] = []  # onward and back
-        self._release: Callable[[], object] = lambda: None
         self._used_at, self._has_reported, self._timeout = 0.0, False, job_timeout()
-        if len(pipeline) > 1:
-            self._connect(patch_id)
-
-    def _connect(self, patch_id: str) -> None:
-        meeting = Agreement(f"{patch_id} (connection)", "ready", list(self._stages))
-        self._store = meeting.wait("connect to its pipeline").private_store()
-        self._groups = [
-            dist.ProcessGroupGloo(dist.PrefixStore(way, self._store), self._stage, len(self._stages), self._timeout)
-            for way in ("onward", "back")
-        ]
-        _open_groups[id(self._groups)] = self._groups
-        self._release = weakref.finalize(self, _release, self._groups, os.getpid())
+        self._connection = gloo.connect(patch_id, pipeline, 2) if len(pipeline) > 1 else gloo.Connection(None, [])
+        self._store, self._groups = self._connection.store, self._connection.groups  # onward and back
+        self.carries_frames = bool(self._groups)
 
     def close(self) -> None:
         # gloo resets its sockets, which drops what the kernel has not yet sent of the last frame.
         time.sleep(max(0.0, self._used_at + _LINGER_SECONDS - time.monotonic()))
-        self._release()
+        self._connection.close()
 
     def begin_schedule(self) -> None:
         self._timeout = job_timeout()  # a script may have changed it
@@ -121,16 +101,23 @@ class DistributedTransport:
         return self._post(self._groups[self._stages[peer] > self._stage].recv, frame, peer)
 
     def move(self, transfers: Sequence[Transfer], together: bool) -> None:
-        if together:
-            operations = [dist.P2POp(dist.isend if t.outgoing else dist.irecv, t.tensor, t.peer) for t in transfers]
-            for work in dist.batch_isend_irecv(operations):
-                work.wait()
-            return
-        for outgoing, peer, tensor in transfers:
-            (dist.send if outgoing else dist.recv)(tensor, peer)
+        try:
+            if together:
+                operations = [dist.P2POp(dist.isend if t.outgoing else dist.irecv, t.tensor, t.peer) for t in transfers]
+                for work in dist.batch_isend_irecv(operations):
+                    work.wait()
+                return
+            for outgoing, peer, tensor in transfers:
+                (dist.send if outgoing else dist.recv)(tensor, peer)
+        except RuntimeError as error:
+            for reason in filter(None, (self._reason_of(transfer.peer) for transfer in transfers)):
+                raise PeerError(reason) from error
+            raise
 
     def abort(self, reason: str) -> None:
         self.report(reason)
+        if not self._groups:  # the job's own group is not ours to close: its peers fail when this process ends
+            return
         # gloo has no call to close a group, but closes one whose wait times out: so wait against the flow.
         onward, back = self._groups
         for stage, posts in ((self._stage + 1, (onward.recv, back.send)), (self._stage - 1, (onward.send, back.recv))):
@@ -145,8 +132,12 @@ class DistributedTransport:
             raise self._lost(peer, error) from error
 
     def _lost(self, peer: int, error: Exception) -> PeerError:
+        unexplained = f"rank {self._rank} lost its pipeline neighbour, rank {peer}, which died or is stuck: {error}"
+        return PeerError(self._reason_of(peer) or unexplained)
+
+    def _reason_of(self, peer: int) -> str:
         key = f"failed/{peer}"
         with contextlib.suppress(RuntimeError):  # the store may have gone with the peer
             if self._store.compare_set(key, "", _NO_FAILURE).decode() != _NO_FAILURE:  # unlike `get`, this never waits
-                return PeerError(self._store.get(key).decode())
-        return PeerError(f"rank {self._rank} lost its pipeline neighbour, rank {peer}, which died or is stuck: {error}")
+                return str(self._store.get(key).decode())
+        return ""

@@ -15,12 +15,13 @@ from typing import Any, Sequence
 import torch.distributed as dist
 
 from ..errors import PeerError, SettingsError
-from ..log import say
+from ..log import listed, say
 from .job import PerDefaultGroup, job_timeout
 
 DEFAULT_SECONDS = 10.0
 _SECONDS_BEFORE_NOTICE = 30.0
 _MOST_RANKS_NAMED = 16
+_RANKS_PER_COUNTER = 62  # one bit each
 
 
 def time_limit(default: float = DEFAULT_SECONDS) -> float:
@@ -35,8 +36,7 @@ def time_limit(default: float = DEFAULT_SECONDS) -> float:
 
 
 def _named(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks, _MOST_RANKS_NAMED)}"
 
 
 def _beyond(statement: str, other: str) -> str:
@@ -112,19 +112,19 @@ class Agreement:
         # Counters keep the good case at a few requests a rank, whatever the size of the job.
         if self._read(f"said/{self._statement}") >= len(self._ranks):
             return
-        said = self.statements()
-        others = [rank for rank in self._ranks if said[rank] != self._statement]
+        others = self._absent_from(f"said/{self._statement}", self._ranks)
+        theirs = self._statement_of(others[0])
         raise PeerError(
             f"ranks disagree on the ds_gradfix patches for {self._subject}: rank {dist.get_rank()} has "
-            f"{_beyond(self._statement, said[others[0]])}, unlike {_named(others)} "
-            f"({_beyond(said[others[0]], self._statement)}). "
+            f"{_beyond(self._statement, theirs)}, unlike {_named(others)} "
+            f"({_beyond(theirs, self._statement)}). "
             "Use the same release and settings of ds_gradfix on every rank."
         )
 
     def statements(self, default_seconds: float = DEFAULT_SECONDS) -> dict[int, str]:
         """What each rank has posted, for statements that may differ."""
         self._wait_for_all(default_seconds)
-        return {rank: self._store.get(f"{self._prefix}/rank/{rank}").decode() for rank in self._ranks}
+        return {rank: self._statement_of(rank) for rank in self._ranks}
 
     def require(self, ranks: Sequence[int]) -> Agreement:
         """Apply the short time limit to just these ranks, for when a collective has brought only them together."""
@@ -144,7 +144,9 @@ class Agreement:
         if prefix != self._prefix:
             self._prefix = prefix
             self._store.set(f"{prefix}/rank/{dist.get_rank()}", self._statement)
-            for counter in (f"said/{self._statement}", "count", f"posted/{dist.get_rank()}"):
+            block, bit = divmod(dist.get_rank(), _RANKS_PER_COUNTER)
+            for counter in (f"said/{self._statement}", "count"):  # whoever sees the count must find the rest
+                self._store.add(f"{prefix}/{counter}/by/{block}", 1 << bit)
                 self._store.add(f"{prefix}/{counter}", 1)
 
     def _wait_for_all(self, default_seconds: float, ranks: Sequence[int] | None = None) -> None:
@@ -165,11 +167,20 @@ class Agreement:
                 return []
             late = time.monotonic() > deadline
             if late or ranks:
-                missing = [rank for rank in ranks or self._ranks if not self._read(f"posted/{rank}")]
+                missing = self._absent_from("count", ranks or self._ranks)
                 if late or not missing:
                     return missing
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
+
+    def _absent_from(self, counter: str, ranks: Sequence[int]) -> list[int]:
+        """When a large job fails, every rank asks this at once, so it must not take a request for each rank."""
+        places = [divmod(rank, _RANKS_PER_COUNTER) for rank in ranks]
+        present = {block: self._read(f"{counter}/by/{block}") for block in {block for block, _ in places}}
+        return [rank for rank, (block, bit) in zip(ranks, places) if not present[block] >> bit & 1]
+
+    def _statement_of(self, rank: int) -> str:
+        return str(self._store.get(f"{self._prefix}/rank/{rank}").decode())
 
     def _read(self, counter: str) -> int:
         return int(self._store.add(f"{self._prefix}/{counter}", 0))

@@ -38,6 +38,7 @@ class Zero(AnyZero, Protocol):
     use_grad_accum_attribute: bool  # ZeRO-1 sums in `param.grad_accum` if the two dtypes differ
     partition_gradients: bool  # true for stage 2
     overlap_comm: bool
+    reduction_stream: Any
     reduce_bucket_size: int
     params_already_reduced: list[bool]
     averaged_gradients: dict[int, list[torch.Tensor] | None]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
+from ... import log
+
 NO_GRADIENT, ONLY_ZEROS, NON_FINITE = "no gradient", "only zeros", "a non-finite gradient"
 _MOST_NAMES, _MOST_CAUSES = 6, 5
 
@@ -40,5 +42,4 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return log.listed(names, _MOST_NAMES)

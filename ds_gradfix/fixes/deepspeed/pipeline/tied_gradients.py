@@ -35,11 +35,10 @@ def _reduce_on_every_stage(original: Original, engine: PipelineEngine) -> None:
 
 def _stages_with_a_gradient(weight: Parameter, has_gradient: bool, group: ProcessGroup) -> int:
     """Also refuses a weight that is trainable on some of them only."""
-    import torch
+    from ....peers.hosts import host_group
 
-    counts = torch.tensor([int(weight.requires_grad), int(has_gradient)], device=weight.device)
-    torch.distributed.all_reduce(counts, group=group)
-    trainable, with_gradient = counts.tolist()
+    stages = host_group(PATCH.id, group, weight.device).gather([weight.requires_grad, has_gradient])
+    trainable, with_gradient = (sum(column) for column in zip(*stages))
     if 0 < trainable < group.size():
         raise GradfixError(
             f"a tied weight of shape {tuple(weight.shape)} is frozen on some stages and trainable on others, so its "
@@ -93,7 +92,7 @@ PATCH = Patch(
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5477",),
     configs=({"zero_stage": (0, 1)},),
     only_if="a PipelineModule has a tied weight that some stage does not differentiate, or fp16 is summed in fp32",
-    protocol=2,
+    protocol=3,
     probe=_probe,
     handlers=(Handler(seams.REDUCE_TIED, _reduce_on_every_stage),),
 )

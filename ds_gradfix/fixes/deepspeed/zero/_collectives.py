@@ -7,12 +7,14 @@ from typing import Any, Sequence
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from ....peers.hosts import integers
+
 
 def least_over_ranks(values: Sequence[int], group: Any) -> list[int]:
     """The host waits for it."""
     if torch.distributed.get_world_size(group) == 1:
         return list(values)
-    tensor = torch.tensor(values, dtype=torch.int64, device=get_accelerator().current_device_name())
+    tensor = integers(values, get_accelerator().current_device_name())
     torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MIN, group)
     return tensor.tolist()
 

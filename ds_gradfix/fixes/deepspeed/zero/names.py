@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Iterable, Sequence
 
+from .... import log
+
 if TYPE_CHECKING:
     import torch
 
@@ -11,8 +13,7 @@ _MOST_NAMES = 4
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return log.listed(names, _MOST_NAMES)
 
 
 def names_in(module: torch.nn.Module, params: Iterable[torch.Tensor]) -> str:

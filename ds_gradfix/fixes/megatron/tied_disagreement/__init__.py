@@ -20,6 +20,6 @@ PATCH = Patch(
     affected="",
     only_if="the embedding is tied across pipeline stages, and only one of its copies is frozen",
     probe=_probe,
-    protocol=1,
+    protocol=2,
     handlers=(Handler(seams.SUM_TIED, _handlers.compare_copies),),
 )

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ....errors import PeerError
+from ....peers.hosts import host_group
 from ....registry import Field, Original
 from ....views.megatron import is_capturing, pipeline_groups
 from .. import seams
@@ -38,11 +39,8 @@ def compare_copies(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _compare(arguments: dict[str, Any], pipeline: dist.ProcessGroup) -> list[Copy]:
     confirm_peers(pipeline)
     mine, weight = local_copy(arguments["model"], arguments["config"], pipeline, arguments.get("embd_group"))
-    device = "cpu" if dist.get_backend(pipeline) == "gloo" else torch.cuda.current_device()
-    codes = torch.zeros(dist.get_world_size(pipeline), dtype=torch.int32, device=device)
-    codes[dist.get_rank(pipeline)] = int(mine)
-    dist.all_reduce(codes, group=pipeline)
-    copies = [Copy(code) for code in codes.tolist()]
+    device = torch.device("cpu" if dist.get_backend(pipeline) == "gloo" else "cuda")
+    copies = [Copy(code) for (code,) in host_group(PATCH.id, pipeline, device).gather([int(mine)])]
     _refuse_disagreement(copies)
     if weight is not None and mine is Copy.UNUSED and Copy.TRAINABLE in copies:
         weight.grad = torch.zeros_like(weight)

@@ -30,7 +30,7 @@ PATCH = Patch(
     upstream=("https://github.com/BlackSamorez/tensor_parallel/issues/115",),
     only_if="the model is trained with distributed=True, the default once torch.distributed is initialised",
     probe=_probe,
-    protocol=1,
+    protocol=2,
     install=_post_if_started,
     handlers=(
         Handler(seams.START_JOB, _peers.start_and_post),

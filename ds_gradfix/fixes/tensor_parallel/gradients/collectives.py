@@ -107,9 +107,9 @@ class Gather:
     def __call__(self, part: torch.Tensor, rank: int) -> torch.Tensor:
         length = part.shape[self.dim]
         if self.fixed_dim is None or (self.dim - self.fixed_dim) % part.dim():
-            lengths = lengths_on_all_ranks(length)
+            lengths = lengths_on_all_ranks(length, part.device)
         else:
-            lengths = self._lengths = self._lengths or lengths_on_all_ranks(length, part.device)
+            lengths = self._lengths = self._lengths or lengths_on_all_ranks(length, part.device, once=True)
             if lengths[rank] != length:
                 raise GradfixError(f"a layer's output was {lengths[rank]} wide and is now {length}: resize, then shard")
         return _Gather.apply(part, self.dim, lengths, self.divisor)

@@ -9,14 +9,13 @@ import torch
 import torch.distributed as dist
 
 from ....peers.handshake import Handshake
-from ....peers.job import PerDefaultGroup, job_timeout
+from ....peers.hosts import HostGroup, host_group
 from ....registry import Original
 from ... import TENSOR_PARALLEL
 from . import PATCH
 
 # About this patch alone, so that a later change to the others cannot outdate the early post.
 HANDSHAKE = Handshake(TENSOR_PARALLEL.name, about=(PATCH.id,))
-_host_group = PerDefaultGroup(lambda: dist.new_group(backend="gloo", timeout=job_timeout()))
 
 
 def post() -> None:
@@ -32,10 +31,7 @@ def start_and_post(original: Original, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def lengths_on_all_ranks(length: int, device: torch.device | None = None) -> list[int]:
-    """Without a `device` they travel between the hosts, so that no rank waits for its GPU."""
-    group = None if device is not None else _host_group()
-    mine = torch.tensor([length], device=device or "cpu")
-    lengths = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(lengths, mine, group=group)
-    return list(torch.cat(lengths).tolist())
+def lengths_on_all_ranks(length: int, device: torch.device, once: bool = False) -> list[int]:
+    """They travel between the hosts, so that no rank waits for its GPU. For one exchange that is not worth a group."""
+    ranks = HostGroup(None, device, None) if once else host_group(PATCH.id, None, device)
+    return [theirs for (theirs,) in ranks.gather([length])]

@@ -39,7 +39,8 @@ class Crossing:
         self._transport = DistributedTransport(PATCH.id, pipeline, torch.device(engine.device))
         self._neighbours = [-1, *pipeline, -1][engine.stage_id : engine.stage_id + 3 : 2]  # earlier and later, or -1
         self.phases = 1 if as_dual_pipe(engine) is None else 2
-        self.stage = Stage(self._transport, f"stage {engine.stage_id} (rank {engine.global_rank})")
+        name = f"stage {engine.stage_id} (rank {engine.global_rank})"
+        self.stage = Stage(self._transport, name, in_band=not self._transport.carries_frames)
         self.stock = Stock(engine, self.phases)
         self.gradients: dict[int, list[torch.Tensor]] = {}
         self._arrivals: dict[int, tuple[Any, Arrival]] = {}

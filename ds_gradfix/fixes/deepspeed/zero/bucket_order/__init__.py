@@ -34,7 +34,7 @@ PATCH = Patch(
     ),
     configs=({"zero_stage": (1, 2)},),
     only_if="the parameters that get a gradient, or their order, depend on the data",
-    protocol=2,
+    protocol=3,
     probe=_probe,
     handlers=(
         Handler(seams.ARRIVAL, _handlers.waiting_for_turn, concerns=_needs_an_order, per_object=True),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from .....views.zero import Zero, replicas_of
-from .._collectives import least_over_ranks
+from .._collectives import least_over_ranks, same_on_all_ranks
 from . import PATCH
 
 _MOST_COMPARISONS = 100  # ranks that always vary alike must not load the store for ever
@@ -29,10 +29,9 @@ class Differences:
         """All ranks must call it at the same point of their first pass."""
         self._passes += 1
         if self._first is None:
-            self._first, digest = sequence, hash(sequence) >> 1
-            ours = [secrets.randbits(62), digest, -digest]
-            self._name, least, negated_most = least_over_ranks(ours, optimizer.dp_process_group)
-            if least != -negated_most:
+            self._first, group = sequence, optimizer.dp_process_group
+            (self._name,) = least_over_ranks([secrets.randbits(62)], group)
+            if not same_on_all_ranks([hash(sequence) >> 1], group)[0]:
                 self._report()
         elif sequence != self._first and replicas_of(optimizer) > 1:
             if self._found:

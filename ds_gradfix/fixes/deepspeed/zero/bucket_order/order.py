@@ -8,7 +8,7 @@ A rank talks to its peers only after it has sent all that was agreed, which keep
 
 from __future__ import annotations
 
-from typing import AbstractSet
+from typing import AbstractSet, Any
 
 import torch
 import torch.distributed as dist
@@ -38,6 +38,7 @@ class BucketOrder:
         self.sent = [False] * len(self.params)
         self.new: dict[int, int] = {}  # the unplaced ones that have arrived, in sequence, with their sizes
         self.new_elements = 0
+        self.streams: dict[int, Any] = {}  # on which the gradients that wait for their turn were computed
 
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
@@ -66,6 +67,8 @@ class BucketOrder:
         if number in self.unplaced:
             self._note_new(number)
         self._go_on(optimizer, send)
+        if not self.sent[number] and not get_accelerator().resolves_data_dependency():
+            self.streams[number] = get_accelerator().current_stream()
 
     def _go_on(self, optimizer: Zero, send: Send) -> None:
         self._send_in_turn(optimizer, send, wait=True)
@@ -121,7 +124,15 @@ class BucketOrder:
         if not getattr(param, TILED, True):  # the peers will send it, so this rank must too
             param.ds_grad_is_ready = True
         self.sent[number] = True
-        send(optimizer, param, group)
+        own = self.streams.pop(number, None)
+        if own is None or own == (current := get_accelerator().current_stream()):
+            send(optimizer, param, group)
+            return
+        # Its memory belongs to its own stream, and the bucket that it may fill or flush is in use on this one.
+        own.wait_stream(current)
+        with get_accelerator().stream(own):
+            send(optimizer, param, group)
+        current.wait_stream(own)
 
     def _extend(self, optimizer: Zero, finished: bool) -> bool:
         """Place the new gradients of the first rank that has any, in its sequence. Only those travel.
@@ -152,6 +163,6 @@ class BucketOrder:
         """Asking whether any rank has used them would make the host wait for the device in every micro-batch."""
         optimizer.reduce_ipg_grads()  # the last bucket keeps its size, which on three or more ranks sets the rounding
         if optimizer.overlap_comm and not get_accelerator().resolves_data_dependency():
-            get_accelerator().synchronize()  # the same buffer is filled next
+            get_accelerator().current_stream().wait_stream(optimizer.reduction_stream)  # its buffer is filled next
         for number in sorted(self.unplaced):
             self._send(optimizer, number, send)
