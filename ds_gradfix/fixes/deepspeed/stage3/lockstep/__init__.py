@@ -22,7 +22,8 @@ PATCH = Patch(
     silent=True,
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7170",),
     configs=({"zero_stage": (3,)},),
-    only_if="the modules that run depend on the data; the patch then gives an error, and cannot make the job run",
+    only_if="the modules that run depend on the data; the patch then gives an error. To train such a job, "
+    "enable zero-stage3-diverging-ranks",
     protocol=2,
     probe=_probe,
     handlers=(

@@ -23,7 +23,8 @@ from .departures import Departures
 _ACTIONS = ("has nothing more to send", "gathers", "reduces the gradients of", "starts a forward pass", "takes a step")
 _NOTHING, GATHER, REDUCE, PASS, STEP = range(len(_ACTIONS))
 _WAY_OUT = (
-    "ZeRO-3 needs every rank to run the same modules in the same order. Run each branch on every rank, on a dummy "
+    'ZeRO-3 needs every rank to run the same modules in the same order, unless you add "gradfix": {"enable": '
+    '["zero-stage3-diverging-ranks"]} to the DeepSpeed config. Or run each branch on every rank, on a dummy '
     "input if need be, and add its output times zero; or use ZeRO stage 2; or pass the module that branches to "
     "deepspeed.utils.set_z3_leaf_modules, which is safe only if that module is called itself, its input requires a "
     "gradient, and it returns a tensor or a tuple of tensors, not a dict."

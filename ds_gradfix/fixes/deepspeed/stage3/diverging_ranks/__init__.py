@@ -1,0 +1,72 @@
+"""Let ZeRO-3 ranks run different modules, by having each serve the gathers and reductions of the others."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from .....registry import Edits, Handler, Patch, Target, lazy_module
+from .....registry.lazy import loaded
+from ...checkpoint import seams as checkpoint_seams
+from ...engine import seams as engine_seams
+from ...zero.sums import KNOWN_SUMS
+from .. import seams as stage3_seams
+from . import seams
+
+_handlers, _foreign = lazy_module(f"{__name__}.handlers"), lazy_module(f"{__name__}.foreign")
+_COMPARE_ORDERS = "assert_ints_same_as_other_ranks"
+
+
+def _probe() -> None:
+    stage3_seams.GATHER.expect(starts_with=["self", "params", "forward"])
+    Target(f"{stage3_seams.GATHER.path}_").expect(
+        uses=[f"_PartitionedParameterCoordinator__{name}" for name in ("inflight_param_registry", "n_available_params")]
+    )
+    stage3_seams.START_PASS.expect(uses=[_COMPARE_ORDERS])
+    seams.GATHER_DIRECTLY.expect(starts_with=["self", "param_list", "async_op"])
+    stage3_seams.REDUCE.expect(
+        uses=["_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads", "partition_grads", "reduce_scatter"]
+    )
+    stage3_seams.EPILOGUE.expect(uses=[stage3_seams.REDUCE.name])
+
+
+def _collective(name: str, *args: Any, **kwargs: Any) -> Any:
+    return loaded(_foreign.serve_until_all_call)(name, *args, **kwargs)
+
+
+def _let_orders_differ(edits: Edits) -> None:
+    """Each rank records its own order of modules. Other users of the comparison keep it."""
+    from deepspeed.runtime.zero import partitioned_param_coordinator as module
+
+    edits.set(module, _COMPARE_ORDERS, lambda numbers: None)
+
+
+PATCH = Patch(
+    id="zero-stage3-diverging-ranks",
+    fault="ZeRO-3 cannot train when ranks run different modules, as with text-only batches or idle experts",
+    affected="",
+    silent=True,
+    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7170",),
+    requires=("zero-stage3-sums",),
+    replaces=("zero-stage3-lockstep",),
+    default=False,
+    configs=({"zero_stage": (3,)},),
+    only_if="the modules that run, or the number of passes, depend on a rank's data",
+    protocol=1,
+    probe=_probe,
+    install=_let_orders_differ,
+    handlers=(
+        Handler(engine_seams.INIT, _handlers.join_team),
+        Handler(stage3_seams.GATHER, _handlers.gather_for_modules),
+        Handler(seams.GATHER_DIRECTLY, _handlers.gather_directly),
+        Handler(stage3_seams.REDUCE, _handlers.reduce_bucket),
+        Handler(stage3_seams.EPILOGUE, _handlers.end_pass),
+        Handler(stage3_seams.ZERO_GRAD, _handlers.note_clear),
+        Handler(stage3_seams.STEP, _handlers.step_together),
+        Handler(checkpoint_seams.LOAD, _handlers.load_together),
+        Handler(seams.DESTROY_GROUP, _handlers.leave_first),
+        Handler(stage3_seams.START_PASS, _foreign.count_pass),
+        *(Handler(seam, functools.partial(_collective, seam.name)) for seam in seams.COLLECTIVES),
+    ),
+    shares=(KNOWN_SUMS,),
+)
