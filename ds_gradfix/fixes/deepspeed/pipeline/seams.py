@@ -39,4 +39,7 @@ DUAL_RECEIVE_GRADIENTS = Seam(f"{_DUAL}._exec_recv_grads", optional=True)
 DUAL_COMMIT = Seam(f"{_DUAL}._exec_commit_p2p", optional=True)
 
 MODULE_FORWARD = Seam("deepspeed.runtime.pipe.module:PipelineModule.forward")
-CLIP = Seam("deepspeed.runtime.utils:clip_grad_norm_")
+CLIP = Seam(
+    "deepspeed.runtime.utils:clip_grad_norm_",
+    order=("engine-sparse-clip", "engine-expert-clip", "engine-clip-norm-type", "pipeline-clip-norm"),
+)

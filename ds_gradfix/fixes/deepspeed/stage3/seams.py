@@ -31,5 +31,8 @@ ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad", order=("zero-stage3-sums", "zero-stag
 BEFORE_STEP = Seam(
     f"{OPTIMIZER}._pre_step", order=("zero-stage3-leaf-gradients", "zero-stage3-sums", "zero-stage3-lockstep")
 )
-STEP = Seam(f"{OPTIMIZER}.step", order=("zero-stage3-diverging-ranks", "zero-lost-hooks", "engine-zero-scale-growth"))
+STEP = Seam(
+    f"{OPTIMIZER}.step",
+    order=("zero-autocast-scaler", "zero-stage3-diverging-ranks", "zero-lost-hooks", "engine-zero-scale-growth"),
+)
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

@@ -14,7 +14,10 @@ ARRIVAL = Seam(
 END_OF_PASS = Seam(
     f"{OPTIMIZER}.overlapping_partition_gradients_reduce_epilogue", order=("zero-gradient-twice", "zero-bucket-order")
 )
-FILL_BUCKET = Seam(f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads")
+FILL_BUCKET = Seam(
+    f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads",
+    order=("zero-autocast-buckets", "zero-fp32-sums-average"),
+)
 REDUCE_LOOSE = Seam(f"{OPTIMIZER}.buffered_reduce_fallback")
 SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
 
@@ -31,6 +34,7 @@ RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
 STEP = Seam(
     f"{OPTIMIZER}.step",
     order=(
+        "zero-autocast-scaler",
         "zero-lost-hooks",
         "zero-bucket-order",
         "zero-many-backwards",
