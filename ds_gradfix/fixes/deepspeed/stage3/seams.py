@@ -33,6 +33,6 @@ BEFORE_STEP = Seam(
 )
 STEP = Seam(
     f"{OPTIMIZER}.step",
-    order=("zero-autocast-scaler", "zero-stage3-diverging-ranks", "zero-lost-hooks", "engine-zero-scale-growth"),
+    order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")
