@@ -23,7 +23,9 @@ def test_all_who_share_a_seam_stand_in_its_order(seam):
 def test_each_upstream_function_has_one_seam_in_a_seams_module():
     names = [module.name for module in pkgutil.walk_packages(fixes.__path__, f"{fixes.__name__}.")]
     modules = [importlib.import_module(name) for name in names if name.endswith(".seams")]
-    declared = {value for module in modules for value in vars(module).values() if isinstance(value, Seam)}
+    values = [value for module in modules for value in vars(module).values()]
+    values += [each for value in values if isinstance(value, tuple) for each in value]
+    declared = {value for value in values if isinstance(value, Seam)}
     assert declared == set(HANDLERS)
     assert collections.Counter(seam.path for seam in declared).most_common(1)[0][1] == 1
 

@@ -18,6 +18,9 @@ class Fetcher(Protocol):
     _PartitionedParameterCoordinator__inflight_param_registry: MutableMapping[torch.Tensor, Any]
     _PartitionedParameterCoordinator__n_available_params: int
 
+    def is_complete_trace(self) -> bool: ...
+    def _invalidate_trace(self) -> None: ...
+
 
 class Reducer(Stage3, Protocol):
     reduce_bucket_size: int

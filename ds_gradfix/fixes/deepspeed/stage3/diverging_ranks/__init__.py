@@ -13,7 +13,7 @@ from ...zero.sums import KNOWN_SUMS
 from .. import seams as stage3_seams
 from . import seams
 
-_handlers, _foreign = lazy_module(f"{__name__}.handlers"), lazy_module(f"{__name__}.foreign")
+_handlers, _foreign, _orders = (lazy_module(f"{__name__}.{name}") for name in ("handlers", "foreign", "orders"))
 _COMPARE_ORDERS = "assert_ints_same_as_other_ranks"
 
 
@@ -63,9 +63,11 @@ PATCH = Patch(
         Handler(stage3_seams.EPILOGUE, _handlers.end_pass),
         Handler(stage3_seams.ZERO_GRAD, _handlers.note_clear),
         Handler(stage3_seams.STEP, _handlers.step_together),
+        Handler(seams.READ_GRADIENT, _handlers.read_together),
         Handler(checkpoint_seams.LOAD, _handlers.load_together),
         Handler(seams.DESTROY_GROUP, _handlers.leave_first),
-        Handler(stage3_seams.START_PASS, _foreign.count_pass),
+        Handler(stage3_seams.START_PASS, _orders.start_pass),
+        Handler(stage3_seams.READ_FROM_OUTSIDE, _orders.forget_outdated),
         *(Handler(seam, functools.partial(_collective, seam.name)) for seam in seams.COLLECTIVES),
     ),
     shares=(KNOWN_SUMS,),

@@ -7,15 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from .....registry import Original
-from .....views.stage3 import Coordinator
 from .intents import Intent, Kind
 from .team import free_team
-
-
-def count_pass(original: Original, coordinator: Coordinator) -> Any:
-    if (team := free_team()) is not None:
-        team.callers.count_pass()
-    return original(coordinator)
 
 
 def serve_until_all_call(name: str, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:

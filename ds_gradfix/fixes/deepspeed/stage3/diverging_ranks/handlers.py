@@ -21,6 +21,7 @@ from .....views.zero import replicas_of
 from ...engine.lifetime import confirm_peers
 from ...zero.sums import SUMS
 from . import PATCH
+from .history import SumHistory
 from .intents import Intent, Kind
 from .refusals import refuse_unsupported
 from .team import Receive, Team, current_team, free_team, start_team
@@ -144,18 +145,29 @@ def step_together(original: Original, optimizer: Reducer, *args: Any, **kwargs: 
     with team.turn():
         notes = sums.cleared_after, team.subgroup_calls.take()
         team.wait_for(Intent(Kind.STEP, optimizer=sums.number, notes=notes))
-        if sums.has_served_since_pass:
-            _end_served_pass(optimizer)
-        sums.reductions, sums.cleared_after, sums.has_served_since_pass = 0, 0, False
+        _end_served_pass(optimizer, sums)
+        sums.reductions = sums.cleared_after = 0
         return original(optimizer, *args, **kwargs)
 
 
-def _end_served_pass(optimizer: Reducer) -> None:
-    """This rank has run fewer backward passes than a peer, or none. Only the end of a pass makes the sums ready."""
+def _end_served_pass(optimizer: Reducer, sums: SumHistory) -> None:
+    """For a rank that has run fewer backward passes than a peer, or none. The end of a pass makes the sums ready."""
+    if not sums.has_served_since_pass:
+        return
+    sums.has_served_since_pass = False
     if any(bucket_to_reduce(optimizer, key) for key in bucket_keys(optimizer)):
         raise GradfixError("a backward pass that the engine did not finish has left gradients that no peer expects")
     set_boundary(optimizer)
     optimizer.independent_gradient_partition_epilogue()
+
+
+def read_together(original: Original, optimizer: Reducer, param: torch.Tensor) -> Any:
+    """A peer that runs more backward passes must have added them first."""
+    if (team := _team_of(optimizer)) is not None:
+        with team.turn():
+            team.wait_for(Intent(Kind.SCRIPT_COLLECTIVE, [param.ds_id], detail="safe_get_full_grad for"))
+            _end_served_pass(optimizer, team.sums[optimizer])
+    return original(optimizer, param)
 
 
 def load_together(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
