@@ -24,7 +24,8 @@ REDUCE = Seam(
 )
 KEEP_GRADIENTS = Seam(f"{OPTIMIZER}.partition_grads")
 EPILOGUE = Seam(
-    f"{OPTIMIZER}.independent_gradient_partition_epilogue", order=("zero-stage3-sums", "zero-stage3-diverging-ranks")
+    f"{OPTIMIZER}.independent_gradient_partition_epilogue",
+    order=("zero-stage3-leaf-gradients", "zero-stage3-sums", "zero-stage3-diverging-ranks"),
 )
 ZERO_GRAD = Seam(f"{OPTIMIZER}.zero_grad", order=("zero-stage3-sums", "zero-stage3-diverging-ranks"))
 
