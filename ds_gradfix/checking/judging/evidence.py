@@ -47,6 +47,7 @@ class Evidence(NamedTuple):
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
     stepped: bool
     doubted: bool
+    audit_is_clear: bool  # on every rank
     dropped_overflow: bool  # the script cleared a gradient that was not finite
     passes: int
     roundoff: float  # the largest relative error of one operation
@@ -69,8 +70,16 @@ def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
         weights: Sequence[Holding] = layout.weights()
         if layout.gathers_late:
             weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
-        return torch.stack([read_finite(samples, weights), read_finite(samples, ledger.masters())])
+        masters = read_finite(samples, ledger.masters())
+        return torch.stack(
+            [masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights), masters]
+        )
     return torch.stack([samples.row(ABSENT)] * 2)  # after a failure, which is now a doubt
+
+
+def _are_same(these: Sequence[Holding], those: Sequence[Holding]) -> bool:
+    """As without a wrapper, where the optimizer steps the model's own tensors."""
+    return {id(each.tensor) for each in these} == {id(each.tensor) for each in those}
 
 
 def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:
@@ -98,7 +107,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
     )
     used_range, *weight_ranges = _ranges(rows)
     squares, elements, arrived, edited = totals
-    stepped, doubted, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
+    stepped, doubted, is_auditing, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
     return Evidence(
         page,
         used_range,
@@ -109,6 +118,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
         edited > 0,
         bool(stepped),
         bool(doubted),
+        not is_auditing,
         bool(dropped_overflow),
         int(passes),
         roundoff,
@@ -143,7 +153,8 @@ def _totals(ledger: Ledger) -> torch.Tensor:
 def _scalars(ledger: Ledger) -> torch.Tensor:
     passes = max(ledger.produced.arrivals.values(), default=0)
     precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
-    known = _to_device(ledger, [ledger.consumed.stepped, bool(ledger.doubts.reasons), passes, *precision])
+    flags = ledger.consumed.stepped, bool(ledger.doubts.reasons), not ledger.audit_is_clear
+    known = _to_device(ledger, [*flags, passes, *precision])
     return torch.cat([known, ledger.produced.dropped_overflow[None].float()])
 
 

@@ -14,14 +14,17 @@ ARRIVAL = Seam(
 END_OF_PASS = Seam(
     f"{OPTIMIZER}.overlapping_partition_gradients_reduce_epilogue", order=("zero-gradient-twice", "zero-bucket-order")
 )
-FILL_BUCKET = Seam(f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads")
+FILL_BUCKET = Seam(
+    f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads",
+    order=("zero-autocast-buckets", "zero-fp32-sums-average"),
+)
 REDUCE_LOOSE = Seam(f"{OPTIMIZER}.buffered_reduce_fallback")
 SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
 
 # Sums that an earlier pass has finished must be back in place before anyone asks whether a sum has begun.
 EPILOGUE = Seam(
     f"{OPTIMIZER}.independent_gradient_partition_epilogue",
-    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation"),
+    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation", "zero-stage1-recount"),
 )
 FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition")
 KEEP_GRADIENT = Seam(f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-many-backwards", "zero-offload-unused"))
@@ -31,10 +34,12 @@ RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
 STEP = Seam(
     f"{OPTIMIZER}.step",
     order=(
+        "zero-autocast-scaler",
         "zero-lost-hooks",
         "zero-bucket-order",
         "zero-many-backwards",
         "zero-offload-unused",
+        "zero-stage1-recount",
         "engine-zero-scale-growth",
     ),
 )
