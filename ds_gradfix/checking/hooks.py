@@ -1,8 +1,10 @@
-"""Hooks that a model can be compiled, copied and pickled with."""
+"""Hooks that a model can be compiled, graphed, copied and pickled with."""
 
 from __future__ import annotations
 
 import functools
+import sys
+from types import ModuleType
 from typing import Any, Callable
 
 import torch
@@ -10,24 +12,59 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..registry import Edits
+from .graphs import GRAPHS, outside_graphs
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+_GRAPH_MAKER = "make_graphed_callables"  # in torch and in Transformer Engine
 
 
 def wrap_in_module(edits: Edits, module: Any, name: str, handler: Callable[..., Any]) -> None:
     """`edits.wrap`, without the search of all modules for aliases, which takes longer than many a step."""
     wrapper = edits.intercept(module, name, aliased=False)
-    wrapper.call = functools.partial(handler, wrapper.original)
+    wrapper.call = functools.partial(outside_graphs(handler), wrapper.original)
+
+
+class ObserverEdits(Edits):
+    """Its handlers stand aside while a CUDA graph is made. Until it is undone, `GRAPHS` follows what graphs do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if torch.cuda.is_available():
+            super().wrap(torch.cuda.CUDAGraph, "replay", GRAPHS.replay)
+            for module in list(sys.modules.values()):
+                if type(module) is ModuleType and callable(vars(module).get(_GRAPH_MAKER)):
+                    wrap_in_module(self, module, _GRAPH_MAKER, _make_graphed_callables)
+
+    def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        super().wrap(owner, name, outside_graphs(handler))
+
+
+def _make_graphed_callables(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """It refuses a module that has hooks, and allows them afterwards."""
+    given = args[0] if args else kwargs.get("callables", kwargs.get("modules"))
+    modules = [each for each in (given if isinstance(given, (tuple, list)) else [given]) if isinstance(each, nn.Module)]
+    lifted = [
+        (table, key, table.pop(key))
+        for module in modules
+        for table in (module._forward_pre_hooks, module._forward_hooks)
+        for key in [key for key, hook in table.items() if isinstance(hook, Observer)]
+    ]
+    try:
+        with GRAPHS.making_callables():
+            return original(*args, **kwargs)
+    finally:
+        for table, key, hook in lifted:
+            table[key] = hook
 
 
 class Observer:
-    """A hook that does nothing in compiled code, where it would break the graph, or in a copy of the model."""
+    """A hook that does nothing in compiled code, where it would break the graph, in a CUDA graph or in a copy."""
 
     def __init__(self, observe: Callable[..., None] | None = None) -> None:
         self._observe = observe
 
     def __call__(self, *args: Any) -> None:
-        if not _is_compiling() and self._observe is not None:
+        if not _is_compiling() and self._observe is not None and not GRAPHS.are_being_made():
             self._observe(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +94,9 @@ class Hooks:
     def on_gradient(self, tensor: torch.Tensor, observe: Callable[[torch.Tensor], None]) -> None:
         @unserializable_hook
         def hook(grad: torch.Tensor | None) -> None:
-            if grad is not None:
+            if GRAPHS.are_being_made():
+                GRAPHS.note_training()
+            elif grad is not None:
                 observe(grad)
 
         self._handles.append(tensor.register_hook(hook))

@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 import torch
 
-from ..registry import Edits
-from .hooks import Hooks
+from .graphs import GRAPHS, UNSEEN
+from .hooks import Hooks, ObserverEdits
 from .job import Job
 from .judging.evidence import read_weights
 from .judging.step import Judge, Judgement
@@ -17,7 +17,8 @@ from .ledger import Ledger
 class Window:
     def __init__(self, job: Job, ledger: Ledger, at_step_start: bool) -> None:
         self._job, self._ledger = job, ledger
-        self._hooks, self._edits = Hooks(), Edits()
+        self._hooks, self._edits = Hooks(), ObserverEdits()
+        self._unseen = GRAPHS.unseen
         ledger.turn_page()
         with ledger.doubts:
             ledger.produced.attach(self._hooks)
@@ -33,6 +34,8 @@ class Window:
         ledger, rules = self._ledger, self._job.rules()
         for failure in self._failures:  # hooks may be missing
             ledger.doubts.add(failure)
+        if self._unseen != GRAPHS.unseen:
+            ledger.doubts.add(UNSEEN)
         weights = read_weights(ledger, after_update=False)
         early: Judgement | None = None
 
@@ -56,6 +59,7 @@ class Window:
         except _Stopped as stopped:
             return None, stopped.args[0]
         finally:
+            self._unseen = GRAPHS.unseen
             ledger.turn_page()
 
 

@@ -103,10 +103,3 @@ def groups_of_schedule(options: Mapping[str, Any]) -> list[ProcessGroup]:
 def unwrapped(model: torch.nn.Module) -> Chunk:
     utils = importlib.import_module("megatron.core.utils")
     return utils.get_attr_wrapped_model(model, "pre_process", return_model_obj=True)
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured, when the host must not wait for the GPU."""
-    import torch
-
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

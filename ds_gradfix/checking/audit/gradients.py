@@ -19,8 +19,10 @@ def peak(tensor: Any) -> torch.Tensor | None:
     values = tensor.detach()._values() if tensor.is_sparse else tensor.detach()
     if not values.numel():
         return values.new_zeros(())
-    least, most = torch.aminmax(torch.view_as_real(values.resolve_conj()) if values.is_complex() else values)
-    return torch.maximum(-least, most)  # without the copy that `abs` would make
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    # Without the copy that `abs` would make, and that `aminmax` makes of a tensor with other strides.
+    least, most = torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+    return torch.maximum(-least, most)
 
 
 def _to_host(peaks: Mapping[str, torch.Tensor | None]) -> dict[str, float]:

@@ -11,11 +11,11 @@ from typing import Any, Callable
 import torch
 
 from ... import log
-from ...registry import Edits
-from ..hooks import Hooks
+from ..graphs import GRAPHS, UNSEEN
+from ..hooks import Hooks, ObserverEdits
 from . import frameworks
 from .cuts import Cuts
-from .findings import NO_GRADIENT, NON_FINITE, ONLY_ZEROS, Finding, lines
+from .findings import NO_GRADIENT, NON_FINITE, ONLY_ZEROS, Finding, counted, lines
 from .frameworks import Step
 from .gradients import Gradients
 
@@ -43,7 +43,8 @@ class Audit:
         self.finished = False
         self._key, self._wanted = tuple(map(id, roots.values())), steps
         self._model = model[-1] if isinstance(model, (list, tuple)) else model
-        self._hooks, self._edits = Hooks(), Edits()
+        self._hooks, self._edits = Hooks(), ObserverEdits()
+        self._unseen = GRAPHS.unseen
         self._gradients, self._cuts = Gradients(roots, self._hooks), Cuts(roots, self._hooks)
         self._zero_weights = self._gradients.zero_weights()
         self._reached: set[str] = set()
@@ -63,6 +64,7 @@ class Audit:
 
     def finish(self) -> list[Finding]:
         """End the audit now, if it has not ended, and judge what it has seen."""
+        self._end_if_blind()
         if not self.finished and (self._gradients.arrived or not self._steps):
             self._end_step_if_begun(Step())
         if not self.finished:
@@ -93,6 +95,12 @@ class Audit:
     def _locate(self) -> None:
         self._rank, self._stage = log.rank(), frameworks.stage_of(self._model)
 
+    def _end_if_blind(self) -> None:
+        """A parameter whose gradient came from a graph would look untrained."""
+        if not self.finished and self._unseen != GRAPHS.unseen:
+            self._say(f"audit, rank {self._rank}: ended after {counted(self._steps, 'step')}, because {UNSEEN}")
+            self._detach()
+
     def _before_forward(self, *_: Any) -> None:
         if not self._told_of_steps and self._gradients.were_cleared():
             self._end_step(Step())
@@ -116,6 +124,9 @@ class Audit:
             self._end_step(step)
 
     def _end_step(self, step: Step) -> None:
+        self._end_if_blind()
+        if self.finished:
+            return
         # GradScaler skips a step by not taking it, so its gradients are mixed up with those of the next.
         peaks = self._gradients.take(forgive_overflow=self._cuts.saw_fp16 and not self._on_engine)
         self._cuts.end_step()

@@ -14,6 +14,7 @@ from ...views.layout import Holding, Layout
 from ...views.layout import deepspeed as layouts
 from ...views.layout.deepspeed_masters import Optimizers
 from ...views.optimizers import loss_scale_of
+from ..graphs import outside_graphs
 from ..hooks import Hooks, Observer
 from ..judging.evidence import Rules
 from ..ledger import Ledger
@@ -62,7 +63,7 @@ class DeepSpeedJob:
             on_end()
             return original(*args, **kwargs)
 
-        edits.wrap(self._engine, "_take_model_step", around_step)
+        edits.wrap(self._engine, "_take_model_step", outside_graphs(around_step, is_step=True))
         edits.wrap(self._engine, "destroy", destroy)
 
     def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:

@@ -11,6 +11,7 @@ import torch
 from ...registry import Edits
 from ...views.layout import Layout
 from ...views.layout import megatron as layouts
+from ..graphs import outside_graphs
 from ..hooks import Hooks
 from ..judging.evidence import Rules
 from ..ledger import Ledger
@@ -53,7 +54,10 @@ class MegatronJob:
             self.steps_taken += 1
             return result
 
-        edits.wrap(self._optimizer, "step", lambda step, *a, **k: around_step(functools.partial(count, step), *a, **k))
+        def step(original: Original, *args: Any, **kwargs: Any) -> Any:
+            return around_step(functools.partial(count, original), *args, **kwargs)
+
+        edits.wrap(self._optimizer, "step", outside_graphs(step, is_step=True))
 
     def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:
         produced, first, samples = ledger.produced, self.model[0], ledger.samples

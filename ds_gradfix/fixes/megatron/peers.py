@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ...peers.handshake import Handshake
 from ...peers.job import ranks_of
 from ...registry import Field, Handler, Original, Shared
-from ...views.megatron import DataParallel, bucket_groups_by_kind, groups_of_schedule, is_capturing, process_groups_of
+from ...views.cuda import is_capturing
+from ...views.megatron import DataParallel, bucket_groups_by_kind, groups_of_schedule, process_groups_of
 from .. import MEGATRON
 from . import seams
 

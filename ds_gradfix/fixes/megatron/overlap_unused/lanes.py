@@ -7,7 +7,8 @@ from typing import Sequence
 import torch
 import torch.distributed as dist
 
-from ....views.megatron import BucketGroup, is_capturing, process_groups_of
+from ....views.cuda import is_capturing
+from ....views.megatron import BucketGroup, process_groups_of
 
 _NEVER = 2**31 - 1
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from ....errors import PeerError
 from ....peers.hosts import host_group
 from ....registry import Field, Original
-from ....views.megatron import is_capturing, pipeline_groups
+from ....views.cuda import is_capturing
+from ....views.megatron import pipeline_groups
 from .. import seams
 from ..peers import confirm_peers
 from ..tied_weight import Copy, local_copy
