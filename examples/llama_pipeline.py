@@ -4,6 +4,7 @@
     torchrun --nproc_per_node 2 --master_addr 127.0.0.1 examples/llama_pipeline.py
 
 The script never imports ds_gradfix: `"gradfix": true` in CONFIG is all it takes. Set DS_GRADFIX=0 for stock DeepSpeed.
+Ranks share GPUs if there are too few. An empty CUDA_VISIBLE_DEVICES keeps them on the CPU.
 """
 
 from __future__ import annotations
@@ -37,11 +38,28 @@ TEXTS = [
 ]
 
 
-def start_deepspeed() -> Any:
+def share_gpus(gpus: int) -> None:
+    """NCCL refuses two ranks on one GPU only if they claim the same host. Good for a trial, and slow."""
+    os.environ.update(
+        LOCAL_RANK=str(int(os.environ["LOCAL_RANK"]) % gpus),
+        NCCL_HOSTID=f"rank-{os.environ['RANK']}",
+        NCCL_NET="Socket",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_P2P_DISABLE="1",
+        NCCL_SHM_DISABLE="1",
+    )
+    os.environ.setdefault("NCCL_DEBUG", "WARN")  # or it does not say why it fails
+
+
+def start_deepspeed(lazy: bool) -> Any:
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 0)
     if "RANK" not in os.environ or int(os.environ["WORLD_SIZE"]) % STAGES:
         sys.exit(f"Start this script with a launcher, on an even number of ranks.\n{__doc__}")
-    on_gpus = torch.cuda.device_count() >= max(ranks_here, 1)  # NCCL needs a GPU for each rank
+    gpus = torch.cuda.device_count()
+    shares_gpus = 0 < gpus < ranks_here == int(os.environ["WORLD_SIZE"])
+    on_gpus = shares_gpus or gpus >= max(ranks_here, 1)
+    if shares_gpus:
+        share_gpus(gpus)
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpus else "cpu"
     import deepspeed
 
@@ -49,7 +67,16 @@ def start_deepspeed() -> Any:
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # skips a C++ build
         if deepspeed.get_accelerator().Stream is None:  # checkpointing asks for one
             type(deepspeed.get_accelerator()).Stream = lambda self, **options: None
-    deepspeed.init_distributed("nccl" if on_gpus else "gloo", auto_mpi_discovery=False)
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        return deepspeed
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    try:
+        if lazy:  # DeepSpeed would pass a device_id
+            torch.distributed.init_process_group("nccl")
+        deepspeed.init_distributed("nccl", auto_mpi_discovery=False)
+        torch.distributed.all_reduce(torch.zeros(1, device="cuda"))
+    except RuntimeError as error:
+        sys.exit(f"Error: NCCL does not run {ranks_here} ranks on {gpus} GPU(s): {error}\n{__doc__}")
     return deepspeed
 
 
@@ -110,19 +137,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="such as HuggingFaceTB/SmolLM2-135M-Instruct (default: a small random Llama)")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--lazy", action="store_true", help="on GPUs: let NCCL connect at first use")
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     options = parser.parse_args()
 
-    deepspeed = start_deepspeed()
+    deepspeed = start_deepspeed(options.lazy)
     from llama_layers import as_layers, next_token_loss
 
     llama, tokenize = load_llama(options.model)
+    plain = copy.deepcopy(llama)
     module = deepspeed.PipelineModule(as_layers(llama), STAGES, loss_fn=next_token_loss, partition_method="uniform")
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=1e-4 if options.model else 3e-3)
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=CONFIG)
 
-    plain = copy.deepcopy(llama.to(engine.device))
+    llama, plain = llama.to(engine.device), plain.to(engine.device)
     got: dict[str, torch.Tensor] = {}
     optimizer.register_step_pre_hook(
         lambda *_: got.update({name: p.grad.clone() for name, p in llama.named_parameters() if p.grad is not None})

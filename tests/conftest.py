@@ -1,6 +1,9 @@
+import contextlib
 import os
 
 import pytest
+
+from ds_gradfix.verify import compiled_ops
 
 pytest_plugins = ["toy_framework"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -8,6 +11,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="where the shipped fixtures run")
+    parser.addoption("--build-ops", action="store_true", help="compile DeepSpeed's ops for the fixtures that need them")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def build_ops(request):
+    with compiled_ops.allowed() if request.config.getoption("--build-ops") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -25,13 +25,13 @@ def forked(function, package):
 
 
 def state_of(patch_id):
-    return next(row for row in activation.status() if row.id == patch_id)
+    return activation.REGISTRY.status_if_enabled(patch_id)
 
 
-def assert_right(framework, fixture, plugin=PATCHED, device="cpu"):
+def assert_right(framework, fixture, plugin=PATCHED, device="cpu", eager=False):
     if obstacle := fixture.obstacle(framework, device, gpus=fixture.ranks):
         pytest.skip(obstacle)
-    verdict = run_fixture(framework, fixture, plugin, device)
+    verdict = run_fixture(framework, fixture, plugin, device, eager=eager)
     if verdict.result == "unsupported":
         pytest.skip(verdict.detail)
     assert verdict.right, f"{verdict}\n{verdict.output}"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_proves
+from support import assert_proves, assert_right
 
 from ds_gradfix.fixes import FRAMEWORKS
 from ds_gradfix.verify.fixture import fixtures_of, is_installed
@@ -20,6 +20,8 @@ def test_fixture(framework, fixture, device):
     if device == "cpu":
         preload(framework)
     assert_proves(framework, fixture, device)
+    if device == "cuda" and fixture.ranks > 1:
+        assert_right(framework, fixture, device=device, eager=True)
 
 
 @pytest.mark.parametrize(("framework", "fixture"), SHIPPED)

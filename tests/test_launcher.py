@@ -88,8 +88,9 @@ def test_fixtures_run_in_new_interpreters_as_they_do_on_gpus():
     assert run_fixture(DEEPSPEED, fixture, fresh=True).result == "ok"
 
 
-def test_a_fixture_with_more_ranks_than_gpus_says_so():
-    assert Fixture("wide", "", list, ranks=4).obstacle(DEEPSPEED, "cuda", gpus=2) == "needs 4 GPUs, found 2"
+def test_a_fixture_needs_one_gpu_whatever_its_ranks():
+    fixture = Fixture("wide", "", list, ranks=4)
+    assert [fixture.obstacle(DEEPSPEED, "cuda", gpus) for gpus in (0, 1)] == ["needs a GPU", ""]
 
 
 @pytest.mark.parametrize(

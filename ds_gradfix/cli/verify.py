@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import json
 import sys
@@ -13,13 +14,18 @@ from ..activation.settings import check_ids
 from ..errors import GradfixError
 from ..registry import Framework, Patch, State
 from ..registry.releases import may_hold, why_unaffected
+from ..verify import compiled_ops
 from ..verify.fixture import Fixture, fixtures_of, is_installed
-from ..verify.trial import PATCHED, STOCK, Verdict, preload, run_fixture
+from ..verify.trial import PATCHED, STOCK, Verdict, nccl_refusals, preload, run_fixture
 from .output import stdout_to_stderr, table
+from .record import Record, without_private_names
+
+_COMMUNICATORS = {"both": ("lazy", "eager"), "lazy": ("lazy",), "eager": ("eager",)}
+_RECORDED_OUTPUT = 8000  # characters of what the ranks of a failed run printed
 
 
 class Row(NamedTuple):
-    patch: str
+    patch: str  # empty for a fixture that is about no patch in particular
     framework: Framework
     fixture: Fixture | None = None
     skipped: str = ""
@@ -27,35 +33,53 @@ class Row(NamedTuple):
     patched: Verdict | None = None
     is_needed: bool = True
     is_broken: bool = False  # its framework is installed, and failed to import
+    by_communicators: tuple[tuple[str, Verdict], ...] = ()  # on GPUs: the patched runs, of which `patched` is the worst
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="patches to verify (default: all that apply here)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto: cuda with 2+ GPUs")
+    parser.add_argument(
+        "--communicators",
+        choices=_COMMUNICATORS,
+        default="both",
+        help="on cuda: whether NCCL connects at first use (lazy) or with each group (eager, as with device_id)",
+    )
+    parser.add_argument("--record", metavar="FILE", help="write hardware, versions and results to this new file")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(options: argparse.Namespace) -> int:
     ids = check_ids(options.ids, "the command line", activation.known_ids)
-    with stdout_to_stderr():
+    runs_all = options.record is not None and not ids
+    with stdout_to_stderr(), compiled_ops.allowed() if runs_all else contextlib.nullcontext():
         device, gpus = _choose_device(options.device)
-        frameworks = activation.REGISTRY.frameworks
-        rows = _run([row for framework in frameworks for row in _plan(framework, ids, device, gpus)], device)
-    wrong = [row for row in rows if row.patched and not row.patched.right]
-    gap = _why_unverified(rows)
-    if options.json:
-        results = [_as_json(row) for row in rows]
-        print(json.dumps({"device": device, "ok": not (wrong or gap), "results": results}, indent=2))
-    else:
-        print(_as_text(rows, wrong, device))
+        record = None if options.record is None else Record(options.record, device)
+        frameworks, rows = activation.REGISTRY.frameworks, []
+        plan = [row for framework in frameworks for row in _plan(framework, ids, device, gpus, runs_all)]
+        for row in _run(plan, device, _COMMUNICATORS[options.communicators]):
+            rows.append(row)
+            if record:
+                record.write({**_outcome(rows, device, recorded=True), "ok": False}, complete=False)
+    wrong, gap = _wrong(rows), _why_unverified(rows)
+    print(json.dumps(_outcome(rows, device), indent=2) if options.json else _as_text(rows, wrong, device))
+    if record:
+        record.write({**_outcome(rows, device, recorded=True), "not_verified": gap or None}, complete=True)
+        print(f"The record is in {options.record}.", file=sys.stderr)
     if gap:
         print(f"ds-gradfix: not verified: {gap}", file=sys.stderr)
     return 1 if wrong else 3 if gap else 0
 
 
+def _wrong(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.patched and not row.patched.right]
+
+
 def _why_unverified(rows: list[Row]) -> str:
     if broken := [row for row in rows if row.is_broken]:
         return broken[0].skipped
+    if refusals := nccl_refusals():
+        return refusals[0]
     needed = [row for row in rows if row.is_needed]
     return f"no fixture could run: {needed[0].skipped}" if needed and not any(row.patched for row in needed) else ""
 
@@ -68,10 +92,12 @@ def _choose_device(wanted: str) -> tuple[str, int]:
     gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
     if wanted == "cuda" and not gpus:
         raise GradfixError("--device cuda was asked for, but torch finds no GPU")
+    if wanted == "auto" and gpus == 1:
+        print("Running on the CPU. With --device cuda the ranks share this machine's GPU.", file=sys.stderr)
     return "cuda" if wanted == "cuda" or gpus >= 2 else "cpu", gpus
 
 
-def _plan(framework: Framework, ids: Sequence[str], device: str, gpus: int) -> Iterator[Row]:
+def _plan(framework: Framework, ids: Sequence[str], device: str, gpus: int, runs_all: bool) -> Iterator[Row]:
     patches = [patch for patch in activation.REGISTRY.patches(framework) if not ids or patch.id in ids]
     if not patches or (not ids and not is_installed(framework.module)):
         return
@@ -82,6 +108,9 @@ def _plan(framework: Framework, ids: Sequence[str], device: str, gpus: int) -> I
         return
     for patch in patches:
         yield from _plan_patch(framework, patch, bool(ids), device, gpus)
+    for fixture in fixtures_of(framework) if runs_all else ():
+        if not fixture.proves:
+            yield Row("", framework, fixture, fixture.obstacle(framework, device, gpus), is_needed=False)
 
 
 def _load(framework: Framework, device: str) -> str:
@@ -109,16 +138,29 @@ def _plan_patch(framework: Framework, patch: Patch, named: bool, device: str, gp
         yield Row(patch.id, framework, skipped="no fixture shows a fault that it mends", is_needed=patch.mends)
 
 
-def _run(plan: list[Row], device: str) -> list[Row]:
-    rows = []
+def _run(plan: list[Row], device: str, communicators: Sequence[str]) -> Iterator[Row]:
     for number, row in enumerate(plan, 1):
         if row.fixture and not row.skipped:
-            print(f"[{number}/{len(plan)}] {row.patch}: {row.fixture.name}", file=sys.stderr, flush=True)
-            stock, patched = (run_fixture(row.framework, row.fixture, plugin, device) for plugin in (STOCK, PATCHED))
-            is_gap = patched.result == "unsupported"
-            row = row._replace(skipped=patched.detail) if is_gap else row._replace(stock=stock, patched=patched)
-        rows.append(row)
-    return rows
+            print(f"[{number}/{len(plan)}] {row.patch or '-'}: {row.fixture.name}", file=sys.stderr, flush=True)
+            # A lone rank has nobody to connect to.
+            ways = communicators if device == "cuda" and row.fixture.ranks > 1 else ("lazy",)
+            row = _run_row(row, row.fixture, device, ways)
+        yield row
+
+
+def _run_row(row: Row, fixture: Fixture, device: str, ways: Sequence[str]) -> Row:
+    runs = {way: run_fixture(row.framework, fixture, PATCHED, device, eager=way == "eager") for way in ways}
+    possible = [way for way in ways if runs[way].result != "unsupported"]
+    if not possible:
+        return row._replace(skipped=runs[ways[0]].detail)
+    stock = run_fixture(row.framework, fixture, STOCK, device, eager=possible[0] == "eager")
+    worst = max((runs[way] for way in possible), key=lambda verdict: (not verdict.right, verdict.error or 0))
+    return row._replace(stock=stock, patched=worst, by_communicators=tuple(runs.items()) if device == "cuda" else ())
+
+
+def _outcome(rows: list[Row], device: str, recorded: bool = False) -> dict[str, Any]:
+    results = [{**_as_json(row), **(_for_the_record(row) if recorded else {})} for row in rows]
+    return {"device": device, "ok": not (_wrong(rows) or _why_unverified(rows)), "results": results}
 
 
 def _as_json(row: Row) -> dict[str, Any]:
@@ -130,22 +172,40 @@ def _as_json(row: Row) -> dict[str, Any]:
 
     fixture = row.fixture and row.fixture.name
     results = {"stock": plain(row.stock), "patched": plain(row.patched)}
-    return {"patch": row.patch, "fixture": fixture, "skipped": row.skipped or None, **results}
+    if row.by_communicators:
+        results["communicators"] = {way: plain(verdict) for way, verdict in row.by_communicators}
+    return {"patch": row.patch or None, "fixture": fixture, "skipped": row.skipped or None, **results}
+
+
+def _for_the_record(row: Row) -> dict[str, Any]:
+    if not (row.fixture and row.stock and row.patched):
+        return {}
+    return {
+        "ranks": row.fixture.ranks,
+        "same_bits": row.stock.digests == row.patched.digests if row.stock.result == "ok" else None,
+        "output": None if row.patched.right else without_private_names(row.patched.output[-_RECORDED_OUTPUT:]),
+    }
+
+
+def _failure(row: Row) -> str:
+    ways = " and ".join(way for way, verdict in row.by_communicators if verdict.result in ("wrong", "crash", "hang"))
+    subject = row.patch or (row.fixture and row.fixture.name)
+    return f"{subject} FAILED{ways and f' with {ways} communicators'}: {row.patched}"
 
 
 def _as_text(rows: list[Row], wrong: list[Row], device: str) -> str:
     cells = [("PATCH", "FIXTURE", "STOCK", "PATCHED", "LARGEST ERROR")]
     for row in rows:
-        name = row.fixture.name if row.fixture else "-"
+        patch, name = row.patch or "-", row.fixture.name if row.fixture else "-"
         if row.stock and row.patched:
             stock = f"wrong ({row.stock.error:.2g})" if row.stock.result == "wrong" else row.stock.result
             error = "-" if row.patched.error is None else f"{row.patched.error:.1e}"
-            cells.append((row.patch, name, stock, row.patched.result, error))
+            cells.append((patch, name, stock, row.patched.result, error))
         else:
-            cells.append((row.patch, name, "-", "skipped", row.skipped))
+            cells.append((patch, name, "-", "skipped", row.skipped))
     ran = sum(row.patched is not None for row in rows)
     backend = "NCCL" if device == "cuda" else "gloo"
-    lines = [table(cells), "", *(f"{row.patch} FAILED: {row.patched}" for row in wrong)]
+    lines = [table(cells), "", *map(_failure, wrong)]
     summary = (
         f"{ran - len(wrong)} of {ran} patched runs are right, on {device} with {backend}; {len(rows) - ran} skipped."
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Callable, Iterable, NamedTuple
 
 from ..registry import Framework
 from ..registry.releases import installed_version, may_hold
+from . import compiled_ops
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +31,7 @@ class Fixture(NamedTuple):
     needs_modules: tuple[str, ...] = ()
     cpu_only: bool = False
     refusal: str = ""  # if there is no right answer: text that the patched run's error must hold
+    needs_op: str = ""  # one of DeepSpeed's compiled ops, such as "CPUAdam"
 
     def is_hidden_on(self, version: str | None) -> bool:
         return bool(self.hidden_on) and may_hold(self.hidden_on, version)
@@ -43,10 +45,11 @@ class Fixture(NamedTuple):
             return f"on the CPU it needs {framework.name} {self.runs_on_cpu}"
         if device == "cuda" and self.cpu_only:
             return "runs on the CPU only"
-        if device == "cuda" and self.ranks > gpus:
-            return f"needs {self.ranks} GPUs, found {gpus}"
-        missing = [name for name in self.needs_modules if not is_installed(name)]
-        return f"needs {', '.join(missing)}" if missing else ""
+        if device == "cuda" and not gpus:
+            return "needs a GPU"
+        if missing := [name for name in self.needs_modules if not is_installed(name)]:
+            return f"needs {', '.join(missing)}"
+        return compiled_ops.obstacle(self.needs_op, device) if self.needs_op else ""
 
 
 def is_installed(module: str) -> bool:

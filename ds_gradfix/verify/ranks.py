@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,8 @@ import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Callable
+
+from . import gpus
 
 TIME_LIMIT = 120.0
 IDLE_LIMIT = 3.0
@@ -46,12 +49,15 @@ def run_ranks(
     limit: float = TIME_LIMIT,
     idle_limit: float | None = IDLE_LIMIT,
     fresh: bool = False,
+    eager: bool = False,
 ) -> list[Any]:
     """What `work` returned on each rank, with the default process group ready: gloo on "cpu", NCCL on "cuda".
 
     CPU ranks are forked, so they inherit the imported frameworks and start at once. CUDA cannot be forked: there, or
     with `fresh`, each rank is a new interpreter and `work` must pickle. CPU ranks that have all been asleep for
     `idle_limit` seconds count as hung, which is both quicker than `limit` and fairer to a busy machine.
+
+    Ranks share GPUs if there are too few. With `eager`, NCCL makes each communicator with its group, not at first use.
     """
     context: Any = multiprocessing.get_context("spawn" if fresh or device == "cuda" else "fork")
     processes, pipes = [], []
@@ -60,7 +66,8 @@ def run_ranks(
             for rank in range(world):
                 reader, writer = context.Pipe(duplex=False)
                 pipes.append(reader)
-                process = context.Process(target=_rank_main, args=(work, rank, world, device, folder, limit, writer))
+                join = functools.partial(_join_process_group, rank, world, device, folder, eager)
+                process = context.Process(target=_rank_main, args=(join, work, rank, folder, limit, writer))
                 process.start()
                 processes.append(process)
                 writer.close()
@@ -117,7 +124,7 @@ def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
 
 
 def _rank_main(
-    work: Callable[[], Any], rank: int, world: int, device: str, folder: str, limit: float, results: Any
+    join: Callable[[], None], work: Callable[[], Any], rank: int, folder: str, limit: float, results: Any
 ) -> None:
     _end_with_parent(limit)
     log = os.open(os.path.join(folder, f"rank {rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -127,7 +134,7 @@ def _rank_main(
     faulthandler.enable(log)  # a test runner points it at the terminal
     warnings.simplefilter("ignore")
     try:
-        _join_process_group(rank, world, device, folder)
+        join()
         results.send(("", work()))
     except BaseException as error:
         traceback.print_exc()
@@ -143,7 +150,7 @@ def _end_with_parent(limit: float) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _join_process_group(rank: int, world: int, device: str, folder: str) -> None:
+def _join_process_group(rank: int, world: int, device: str, folder: str, eager: bool) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     # Without LOCAL_SIZE, old releases of DeepSpeed call numactl to count CPU devices.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
@@ -153,10 +160,16 @@ def _join_process_group(rank: int, world: int, device: str, folder: str) -> None
     import torch
 
     torch.set_num_threads(1)
+    options: dict[str, Any] = {}
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        os.environ.update(gpus.variables_for(rank, world, torch.cuda.device_count()))
+        os.environ.setdefault("NCCL_DEBUG", "WARN")  # or it does not say why it fails
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # the same bits on every stream
+        own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(own)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        options = {"device_id": own} if eager else {}
     store = torch.distributed.FileStore(os.path.join(folder, "store"), world)
     torch.distributed.init_process_group(
-        "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=world
+        "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=world, **options
     )

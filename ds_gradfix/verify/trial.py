@@ -11,8 +11,9 @@ from .. import activation
 from ..fixes import TORCH
 from ..registry import Framework
 from ..registry.releases import installed_version, may_hold
+from . import gpus
 from .fixture import Fixture, fixtures_of, suite_of
-from .ranks import RanksCrashed, RanksHung, run_ranks
+from .ranks import RanksFailed, RanksHung, run_ranks
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +81,7 @@ def on_ranks(
 def _prepared(framework: Framework, work: Callable[[torch.device], Any], plugin: Plugin, device_type: str) -> Any:
     import torch
 
-    device = torch.device("cuda", torch.distributed.get_rank()) if device_type == "cuda" else torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
     if plugin.on:
         activation.apply(disable=plugin.disable)
     else:
@@ -106,20 +107,52 @@ def _gap_in_old_torch(message: str, device: str) -> str:
     return ""
 
 
+_nccl_refusals: dict[tuple[int, bool], str] = {}  # by ranks and eagerness; empty where NCCL was seen to work
+
+
+def _refusal_of_nccl(world: int, eager: bool) -> str:
+    """After a failure: whether NCCL fails on its own too, so that neither the framework nor a patch is to blame."""
+    import torch
+
+    if (world, eager) not in _nccl_refusals:
+        try:
+            run_ranks(gpus.talk_through_nccl, world, device="cuda", eager=eager)
+            reason = ""
+        except RanksFailed as failure:
+            reason = gpus.refusal(world, torch.cuda.device_count(), eager, str(failure), failure.output)
+        _nccl_refusals[world, eager] = reason
+    return _nccl_refusals[world, eager]
+
+
+def nccl_refusals() -> list[str]:
+    return [reason for reason in _nccl_refusals.values() if reason]
+
+
+def _verdict_on(failure: RanksFailed, fixture: Fixture, device: str, eager: bool) -> Verdict:
+    if fixture.refusal and fixture.refusal in str(failure):
+        return Verdict("refused", str(failure), output=failure.output)
+    gap = _gap_in_old_torch(str(failure), device)
+    if gap := gap or (_refusal_of_nccl(fixture.ranks, eager) if device == "cuda" else ""):
+        return Verdict("unsupported", gap)
+    return Verdict("hang" if isinstance(failure, RanksHung) else "crash", str(failure), output=failure.output)
+
+
 def run_fixture(
-    framework: Framework, fixture: Fixture, plugin: Plugin = PATCHED, device: str = "cpu", fresh: bool = False
+    framework: Framework,
+    fixture: Fixture,
+    plugin: Plugin = PATCHED,
+    device: str = "cpu",
+    fresh: bool = False,
+    eager: bool = False,
 ) -> Verdict:
+    if device == "cuda" and (gap := _nccl_refusals.get((fixture.ranks, eager)) or (eager and gpus.why_not_eager())):
+        return Verdict("unsupported", gap)
     # A new interpreter finds the fixture by name, since fixtures hold lambdas, which do not pickle.
     work = functools.partial(_measure, framework, fixture.name if fresh or device == "cuda" else fixture)
     try:
-        comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh)
-    except RanksHung as failure:
-        return Verdict("hang", str(failure), output=failure.output)
-    except RanksCrashed as failure:
-        if gap := _gap_in_old_torch(str(failure), device):
-            return Verdict("unsupported", gap)
-        refused = fixture.refusal and fixture.refusal in str(failure)
-        return Verdict("refused" if refused else "crash", str(failure), output=failure.output)
+        comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh, eager=eager)
+    except RanksFailed as failure:
+        return _verdict_on(failure, fixture, device, eager)
     worst, digests = max(comparisons), tuple(comparison.digest for comparison in comparisons)
     if worst.error <= fixture.tolerance:
         return Verdict("ok", error=worst.error, digests=digests)

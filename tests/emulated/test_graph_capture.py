@@ -69,8 +69,9 @@ def test_graphed_callables_are_made_and_then_checked(how):
         script.make_graphed_callables = original = torch.cuda.make_graphed_callables
         engine = start_engine(model, {})
         audit, check = ds_gradfix.audit(engine, 2), ds_gradfix.check(engine, steps=2)
+        samples = (x,), (x.clone().requires_grad_(),)
         hooks = len(model[0]._forward_hooks)
-        (torch.cuda if how == "torch.cuda" else script).make_graphed_callables(tuple(model), ((x,), (x,)))
+        (torch.cuda if how == "torch.cuda" else script).make_graphed_callables(tuple(model), samples)
         assert hooks == len(model[0]._forward_hooks) > 0
         assert not audit._gradients.arrived, "the warm-up passes are no training"
         for _ in range(2):
