@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import require, state_of
+from support import assert_right, require, state_of
 from zero_support import (
     FOUR_BRANCHES,
     any_route,
@@ -14,6 +14,7 @@ from zero_support import (
     assert_names_a_rank_without,
     assert_no_bit_changes,
     assert_refused,
+    fixture_for,
     two_groups,
 )
 
@@ -22,7 +23,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, HALF_TOLERANCE, Net, engine_loop, train, zero
 from ds_gradfix.verify.fixtures.deepspeed.zero import Checkpointed
-from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 CONFIGS = {
     "zero1": zero(1),
@@ -179,8 +180,10 @@ def test_clearing_a_pass_that_the_engine_overlooked():
 
 
 def test_zero3_names_a_parameter_that_is_twice_in_a_bucket():
-    words = ("got two gradients", "branches.a.weight", "use_reentrant=False")
-    assert_refused(zero(3), 1, *words, model=CHECKPOINTED, route=lambda batch: "aba")
+    fixture = fixture_for(zero(3), 1, model=CHECKPOINTED, route=lambda batch: "aba", refusal="got two gradients")
+    verdict = assert_right(DEEPSPEED, fixture, Plugin(disable=("zero-stage3-repeated-gradient",)))
+    assert verdict.result == "refused"
+    assert all(words in verdict.detail for words in ("branches.a.weight", "use_reentrant=False"))
 
 
 def test_zero3_adds_the_gradients_of_a_parameter_that_is_in_two_buckets():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Protocol, Sequence
 
 from .zero import AnyZero
 
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
 PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
+_REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 
 
 class Coordinator(Protocol):
@@ -36,6 +37,7 @@ class Stage3(AnyZero, Protocol):
 
     def partition_grads(self, params: list[torch.Tensor], partitions: list[torch.Tensor]) -> Any: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
+    def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
 
 
 def partitions_of(optimizer: Stage3) -> Mapping[int, torch.Tensor]:
@@ -47,6 +49,28 @@ def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[torch.
     """The parameters that `__reduce_and_partition_ipg_grads` reduces when it is called with these arguments."""
     by_dtype = getattr(optimizer, "ipg_buckets", None)
     return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
+
+
+def _buckets(optimizer: Stage3) -> list[tuple[tuple[Any, ...], list[torch.Tensor]]]:
+    """The arguments that reduce each bucket, and its parameters."""
+    by_dtype = getattr(optimizer, "ipg_buckets", None)
+    if by_dtype is None:
+        return [((), optimizer.params_in_ipg_bucket)]
+    return [((dtype,), by_dtype[dtype].params) for dtype in sorted(by_dtype, key=str)]
+
+
+def ids_in_buckets(optimizer: Stage3) -> set[int]:
+    """The `id` of each parameter whose gradient awaits its reduction."""
+    return {id(param) for _, params in _buckets(optimizer) for param in params}
+
+
+def reduce_buckets_holding(optimizer: Stage3, params: Iterable[torch.Tensor]) -> bool:
+    """Make room for these parameters' next gradients. Returns whether there was such a bucket."""
+    wanted = {id(param) for param in params if param.grad is not None}
+    found = [arguments for arguments, held in _buckets(optimizer) if wanted and not wanted.isdisjoint(map(id, held))]
+    for arguments in found:
+        getattr(optimizer, _REDUCE)(*arguments)
+    return bool(found)
 
 
 def unreduced_in_leaves(optimizer: Stage3) -> list[torch.Tensor]:

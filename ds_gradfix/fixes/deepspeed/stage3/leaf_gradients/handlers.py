@@ -1,0 +1,53 @@
+"""Reduce at the end of each pass what no leaf's hook has, and let no step go ahead without it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .....errors import GradfixError
+from .....registry import Field, Original
+from .....views.stage3 import Stage3, ids_in_buckets, unreduced_in_leaves
+from ...zero.names import names_in
+from . import PATCH
+from .leaf import Leaf
+
+
+def _leaves_of(optimizer: Stage3) -> list[Leaf]:
+    """None if the hooks have been removed, as by DeepCompile, which reduces by itself."""
+    return [Leaf(optimizer, module) for module in optimizer.leaf_parameters] if optimizer._leaf_module_hooks else []
+
+
+def _close(leaves: list[Leaf]) -> None:
+    for leaf in leaves:
+        leaf.close()
+
+
+_LEAVES = Field(PATCH.id, _leaves_of, close=_close)
+
+
+def follow_leaves(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    _LEAVES.of(optimizer)
+
+
+def reduce_the_rest(original: Original, optimizer: Stage3) -> Any:
+    leaves = _LEAVES.of(optimizer) if optimizer._leaf_module_hooks else []
+    stray = set(map(id, unreduced_in_leaves(optimizer))) - ids_in_buckets(optimizer)
+    for leaf in leaves:
+        if leaf.awaits_reduction or (stray and not stray.isdisjoint(map(id, leaf.params))):
+            leaf.reduce(optimizer)
+    return original(optimizer)
+
+
+def refuse_unreduced(original: Original, optimizer: Stage3) -> Any:
+    for param in unreduced_in_leaves(optimizer) if optimizer._leaf_module_hooks else ():
+        if param.grad.any():
+            lost = (each for each in unreduced_in_leaves(optimizer) if each.grad.any())
+            PATCH.acted()
+            raise GradfixError(
+                f"{names_in(optimizer.module, lost)} got a gradient that ZeRO-3 never reduced, so the step would not "
+                "train them. They are in a leaf module (set_z3_leaf_modules), and the gradient came after the "
+                "engine's last backward pass. Use engine.backward(loss), or clear it with engine.zero_grad()."
+            )
+        param.grad = None
+    return original(optimizer)

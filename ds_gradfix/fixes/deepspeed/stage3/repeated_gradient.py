@@ -1,0 +1,78 @@
+"""Let a ZeRO-3 parameter get several gradients in one backward pass, as it does under reentrant checkpoints.
+
+autograd would add the second gradient to the first while another stream copies that into the bucket. So the bucket is
+reduced just before, and the second gradient is then added to the partition like another micro-batch's.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any, Callable
+
+from ....registry import Field, Handler, Original, Patch
+from ....views.stage3 import Stage3, reduce_buckets_holding
+from ..engine import seams as engine_seams
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+_optimizers: list[Callable[[], Any]] = []  # weak references
+
+
+def _probe() -> None:
+    seams.REDUCE.expect(uses=["partition_grads", "ds_id"])
+
+
+def _note_optimizer(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    _optimizers[:] = [*(known for known in _optimizers if known() is not None), weakref.ref(optimizer)]
+
+
+def _guard_if_nested(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Only a pass inside another can bring a second gradient, so other jobs get no hooks."""
+    if _optimizers:
+        import torch
+
+        if torch._C._current_graph_task_id() != -1:
+            for known in _optimizers:
+                if (optimizer := known()) is not None:
+                    _GUARDS.of(optimizer)
+    return original(*args, **kwargs)
+
+
+def _guard(optimizer: Stage3) -> list[Any]:
+    """Ranks may use different parts of a leaf module, so zero-stage3-leaf-gradients makes room for those."""
+    holder = weakref.ref(optimizer)
+    return [
+        param.register_hook(functools.partial(_make_room, holder, weakref.ref(param)))
+        for group in optimizer.fp16_groups
+        for param in group
+        if param.requires_grad and not hasattr(param, "ds_z3_leaf_module")
+    ]
+
+
+def _make_room(holder: Callable[[], Any], guarded: Callable[[], Any], gradient: torch.Tensor) -> None:
+    param = guarded()
+    if param.grad is not None and (optimizer := holder()) is not None and reduce_buckets_holding(optimizer, [param]):
+        PATCH.acted()
+
+
+def _remove(guards: list[Any]) -> None:
+    for guard in guards:
+        guard.remove()
+
+
+PATCH = Patch(
+    id="zero-stage3-repeated-gradient",
+    fault="ZeRO-3 crashes on a parameter that two reentrant checkpoints use",
+    affected="",
+    requires=("zero-stage3-sums",),
+    configs=({"zero_stage": (3,)},),
+    only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",
+    protocol=1,
+    probe=_probe,
+    handlers=(Handler(seams.INIT, _note_optimizer), Handler(engine_seams.AUTOGRAD_BACKWARD, _guard_if_nested)),
+)
+_GUARDS = Field(PATCH.id, _guard, close=_remove)
