@@ -5,17 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
+from .._overrides import Overridden
 from . import seams
-
-
-class _Overridden:
-    """An object with some attributes replaced."""
-
-    def __init__(self, real: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, _real=real)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
 
 
 def _probe() -> None:
@@ -33,13 +24,13 @@ def _clip(original: Original, parameters: Any, max_norm: float, norm_type: Any =
     # DeepSpeed scales every gradient, but counts only those of rank 0 and those marked as sharded.
     # So no rank claims to be 0, and the mark goes on exactly those that this rank should count.
     marked = _marked_for_counting(parameters, first_slice=mpu.get_slice_parallel_rank() == 0)
-    norm = original(marked, max_norm, norm_type, _Overridden(mpu, get_model_parallel_rank=lambda: 1))
+    norm = original(marked, max_norm, norm_type, Overridden(mpu, get_model_parallel_rank=lambda: 1))
     if norm > max_norm:  # DeepSpeed has just waited for the device, to copy `max_norm` there
         PATCH.changed_results()
     return norm
 
 
-def _marked_for_counting(parameters: Any, first_slice: bool) -> list[_Overridden]:
+def _marked_for_counting(parameters: Any, first_slice: bool) -> list[Overridden]:
     import torch
     from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.utils import is_model_parallel_parameter
@@ -49,12 +40,12 @@ def _marked_for_counting(parameters: Any, first_slice: bool) -> list[_Overridden
         return not is_tied_copy and (first_slice or is_model_parallel_parameter(parameter))
 
     marked = [
-        _Overridden(parameter, grad=parameter.grad, model_parallel=counted_here(parameter), tensor_model_parallel=False)
+        Overridden(parameter, grad=parameter.grad, model_parallel=counted_here(parameter), tensor_model_parallel=False)
         for parameter in ([parameters] if isinstance(parameters, torch.Tensor) else parameters)
     ]
     if all(parameter.grad is None for parameter in marked):  # it must still join the sum
         zero = torch.zeros(1, device=get_accelerator().current_device_name())
-        marked.append(_Overridden(zero, grad=zero))
+        marked.append(Overridden(zero, grad=zero))
     return marked
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....registry import Edits, Handler, NotNeeded, Original, Patch, Target
 from ....views.optimizers import Bf16Optimizer
@@ -11,12 +10,8 @@ from ..engine.seams import ENGINE
 from ..zero.sums import FOLLOWS_EVERY_CLEAR
 from . import seams
 
-if TYPE_CHECKING:
-    import torch
-
 # The base class reads these from 0.18.3 on, but BF16_Optimizer does not have them.
 _NO_LOSS_SCALER = {"custom_loss_scaler": False, "torch_autocast_gradscaler": None}
-_NEARLY_ZERO = 1e-18  # its square, which the norm of experts takes, is still a float
 
 
 def _probe() -> None:
@@ -39,25 +34,9 @@ def _install(edits: Edits) -> None:
             edits.set(BF16_Optimizer, name, value)
 
 
-def _skip_if_not_finite(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """The fp16 wrapper skips such a step. BF16_Optimizer gives its norm as -1, and asserts that it is positive."""
+def _report(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
     PATCH.changed_results()
-    optimizer.overflow, optimizer._global_grad_norm = False, math.inf  # which no earlier assertion will change
-    try:
-        return original(optimizer, *args, **kwargs)
-    except AssertionError:
-        if optimizer._global_grad_norm > 0:
-            raise
-    optimizer.overflow, optimizer._global_grad_norm = True, math.inf
-    optimizer.clear_hp_grads()
-    optimizer.clear_lp_grads()
-    return None
-
-
-def _never_zero(original: Original, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """A batch whose loss is wholly masked must pass that assertion too, and take its step."""
-    norm = original(*args, **kwargs)
-    return norm.masked_fill(norm == 0, _NEARLY_ZERO)
+    return original(optimizer, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -69,12 +48,19 @@ PATCH = Patch(
     silent=True,
     changes_numbers="bf16 with fp32 sums really sums in fp32; its checkpoints hold BF16_Optimizer's state",
     # BF16_Optimizer is wrong without them.
-    requires=("engine-bf16-reduce-order", "engine-backward-prologue", "pipeline-bf16-clip", "zero-cleared-gradients"),
+    requires=(
+        "engine-bf16-reduce-order",
+        "engine-bf16-norm-assertion",
+        "engine-bf16-repeated-gradient",
+        "engine-cpu-expert-norm",
+        "engine-backward-prologue",
+        "pipeline-bf16-clip",
+        "zero-cleared-gradients",
+    ),
     configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
     probe=_probe,
     handlers=(
-        Handler(seams.BF16_STEP, _skip_if_not_finite),
-        Handler(seams.BF16_NORM, _never_zero),
+        Handler(seams.BF16_STEP, _report),
         Handler(seams.BF16_SCALE, lambda original, optimizer, value: value),
     ),
 )

@@ -1,0 +1,1 @@
+"""Patches for the `torch_autocast` section of the config."""

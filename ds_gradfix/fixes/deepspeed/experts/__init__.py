@@ -1,0 +1,1 @@
+"""Patches for the experts of `deepspeed.moe`."""

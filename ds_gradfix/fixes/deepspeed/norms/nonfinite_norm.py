@@ -1,0 +1,140 @@
+"""Under ZeRO with bf16 or fp32, skip a step whose gradients are not finite, and report its norm as infinite.
+
+The norm is taken before the optimizer decides about an overflow, and not after it. The rest is DeepSpeed's own way of
+skipping a step of fp16.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
+from ....views.zero import is_zenflow
+from ..stage3 import seams as stage3
+from ..zero import seams as zero
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _probe() -> None:
+    if all("is_invalid_grad_norm" in step.words() for step in (zero.STEP, stage3.STEP)):
+        raise NotNeeded("ZeRO's step tests the norm")
+    zero.STEP.expect(uses=["overflow", seams.ZERO_NORM.name])
+    stage3.STEP.expect(uses=[seams.STAGE3_CHECK_OVERFLOW.name, seams.STAGE3_NORMS.name])
+
+
+def _is_unguarded(optimizer: ZeroUpdate) -> bool:
+    """ZenFlow and SuperOffload update the weights on schedules of their own."""
+    import torch
+
+    has_own_schedule = is_zenflow(optimizer) or "SuperOffload" in type(optimizer).__name__
+    return optimizer.dtype is not torch.float16 and not has_own_schedule
+
+
+def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:
+    """It must see the step, or it never lowers its scale."""
+    return getattr(optimizer, "torch_autocast_gradscaler", None) is not None
+
+
+def _judge(optimizer: ZeroUpdate, norm: torch.Tensor) -> None:
+    optimizer.overflow = not math.isfinite(norm)
+    if optimizer.overflow:
+        optimizer._global_grad_norm = math.inf
+        _SKIPPED.set(optimizer, weakref.ref(optimizer))
+        PATCH.changed_results()
+    else:
+        _SKIPPED.drop(optimizer)
+
+
+def _forget_skip(reference: weakref.ref[ZeroUpdate]) -> None:
+    """Stock never lowers the flag in such a job, and would skip every later step."""
+    if (optimizer := reference()) is not None:
+        optimizer.overflow = False
+
+
+def _step(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+    if getattr(optimizer, "check_grad_overflow", False):
+        result = original(optimizer, *args, **kwargs)
+        if optimizer.overflow:
+            optimizer._global_grad_norm = math.inf
+        return result
+    if getattr(optimizer, "compute_grad_norm", True) and not _has_grad_scaler(optimizer):
+        _judge(optimizer, _EARLY_NORM.set(optimizer, optimizer.scaled_global_norm()))
+    sums = optimizer.averaged_gradients
+    try:
+        return original(optimizer, *args, **kwargs)
+    finally:
+        _EARLY_NORM.drop(optimizer)
+        if optimizer.averaged_gradients is not sums:  # before 0.17.1; `safe_get_full_grad` reads the old table
+            sums.clear()
+            optimizer.averaged_gradients = sums
+
+
+def _norm_once(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+    early = _EARLY_NORM.get(optimizer)
+    return original(optimizer, *args, **kwargs) if early is None else early
+
+
+def _unmarked(norm: Any) -> Any:
+    """DeepSpeed puts -1 for a group's norm that is not finite, and then squares it."""
+    if isinstance(norm, (int, float)):
+        return math.inf if norm < 0 else norm
+    return norm.masked_fill(norm < 0, math.inf)
+
+
+def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwargs: Any) -> Any:
+    _EARLY_NORM.drop(optimizer)
+    if not _has_grad_scaler(optimizer):
+        norms = optimizer._get_norm_groups()
+        _judge(optimizer, functools.reduce(lambda total, norm: total.hypot(norm), norms))
+        if not optimizer.overflow:
+            _EARLY_NORM.set(optimizer, norms)
+    return original(optimizer, *args, **kwargs)
+
+
+def _stage3_norms_once(original: Original, optimizer: Stage3Update) -> Any:
+    early = _EARLY_NORM.get(optimizer)
+    _EARLY_NORM.drop(optimizer)
+    return early or [_unmarked(norm) for norm in original(optimizer)]
+
+
+def _save_no_skip(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:
+    """The checkpoint may be loaded without the patch."""
+    state = original(optimizer, *args, **kwargs)
+    if "overflow" in state:
+        state["overflow"] = False
+    return state
+
+
+PATCH = Patch(
+    id="zero-nonfinite-norm",
+    fault="ZeRO with bf16 or fp32 applies a gradient that is not finite, and reports a norm of 1 for each group",
+    affected="<0.19.8",
+    fixed_in="0.19.8",
+    silent=True,
+    changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8035",),
+    configs=({"precision": ("bf16", "fp32"), "zero_stage": (1, 2, 3)},),
+    only_if="a batch gives a gradient that is not finite",
+    protocol=1,  # a rank that skips does not gather the weights
+    probe=_probe,
+    handlers=(
+        Handler(zero.STEP, _step, concerns=_is_unguarded),
+        Handler(seams.ZERO_NORM, _norm_once),
+        Handler(seams.ZERO_HOST_NORM, lambda original, *args, **kwargs: _unmarked(original(*args, **kwargs))),
+        # Marking waits for the device, so leaving it out pays for the wait that the decision costs.
+        Handler(seams.ZERO_MARK_NORM, lambda original, *args, **kwargs: None),
+        Handler(seams.ZERO_STATE, _save_no_skip, concerns=_is_unguarded),
+        Handler(seams.STAGE3_CHECK_OVERFLOW, _check_stage3, concerns=_is_unguarded),
+        Handler(seams.STAGE3_NORMS, _stage3_norms_once),
+        Handler(seams.STAGE3_STATE, _save_no_skip, concerns=_is_unguarded),
+    ),
+)
+_EARLY_NORM: Field[Any] = Field(PATCH.id, lambda optimizer: None)  # until the step asks for it
+_SKIPPED: Field[Any] = Field(PATCH.id, weakref.ref, _forget_skip)

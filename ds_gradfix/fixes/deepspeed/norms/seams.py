@@ -1,0 +1,28 @@
+"""The functions that measure gradients, or decide to skip a step. Each order is outermost first."""
+
+from ....registry import Seam
+from ..pipeline.seams import PIPELINE
+from ..precision.seams import FUSED
+from ..stage3.seams import OPTIMIZER as _STAGE3
+from ..zero.seams import OPTIMIZER as _ZERO
+
+ZERO_NORM = Seam(f"{_ZERO}.scaled_global_norm")
+ZERO_HOST_NORM = Seam(
+    f"{_ZERO}.complete_grad_norm_calculation_for_cpu_offload", order=("zero-nonfinite-norm", "zero-offload-edited-norm")
+)
+ZERO_MARK_NORM = Seam(
+    "deepspeed.runtime.zero.stage_1_and_2:mask_nan_or_inf_with_val_inplace", optional=True, aliased=False
+)
+ZERO_HAS_OVERFLOW = Seam(f"{_ZERO}.has_overflow")
+ZERO_STATE = Seam(f"{_ZERO}.state_dict")
+ZERO_SET_GRADIENT = Seam("deepspeed.utils.tensor_fragment:set_full_hp_grad")
+
+STAGE3_NORMS = Seam(f"{_STAGE3}._get_norm_groups")
+STAGE3_CHECK_OVERFLOW = Seam(f"{_STAGE3}._overflow_check_and_loss_scale_update")
+STAGE3_STATE = Seam(f"{_STAGE3}._rigid_state_dict")
+STAGE3_SET_GRADIENT = Seam(f"{_STAGE3}.set_fp32_grad_for_param")
+STAGE3_SET_LOCAL_GRADIENT = Seam(f"{_STAGE3}.set_local_grad_for_param")
+STAGE3_UPDATE_GRADIENTS = Seam(f"{_STAGE3}.update_fp32_grad_for_param_vectorized", optional=True)
+
+FUSED_UNSCALE = Seam(f"{FUSED}.unscale_and_clip_grads")
+PIPELINE_STEP = Seam(f"{PIPELINE}._exec_optimizer_step")
