@@ -7,7 +7,8 @@ from typing import Any
 from ...peers.job import current_job
 from ...registry import Field, Handler, Original, Patch
 from . import seams
-from .multi_token import LateReport, expect_loss_without
+from .late_report import LateReport
+from .multi_token import expect_loss_without
 
 
 def _count_at_least_one(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -24,6 +25,7 @@ PATCH: Patch = Patch(
     affected=">=0.12,<0.17",
     fixed_in="0.17.0",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/3396",),
+    requires=("megatron-no-tokens",),
     configs=({"multi_token": (True,), "per_token_loss": (False,)},),
     only_if="the loss mask of a micro-batch, or of one context-parallel rank's part, is all zeros",
     probe=lambda: expect_loss_without("clamp"),

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from ...peers.job import current_job
 from ...registry import Field, Handler, Original, Patch, Seam
 from . import seams
-from .multi_token import LateReport, expect_loss_without, place_of_the_loss
+from .late_report import LateReport
+from .multi_token import expect_loss_without, place_of_the_loss
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +54,7 @@ PATCH: Patch = Patch(
     affected=">=0.12,<0.17",
     fixed_in="0.17.0",
     silent=True,
-    changes_numbers="with a per-token loss, multi-token prediction's loss grows by the share of tokens that it shifts out",
+    changes_numbers="multi-token prediction's per-token loss grows by the share of tokens that it shifts out",
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/2417", "https://github.com/NVIDIA/Megatron-LM/pull/3159"),
     configs=({"multi_token": (True,), "per_token_loss": (True,), "context_parallel": (False,)},),
     only_if="the first token of some sequence counts in the loss, as in pre-training",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from ...registry import NotNeeded, Patch
 from ...views.megatron_model import ModelConfig
-from .router_losses import expect_router, multiplying_the_scale, scaling_step
+from .forward import loss_step
+from .router_losses import expect_router, multiplying_the_scale
 
 
 def _probe() -> None:
     expect_router()
-    operands = scaling_step().operands()
+    operands = loss_step().operands()
     start = operands.index("num_moe_experts")
     end = max(at for at, name in enumerate(operands) if name == "MoEAuxLossAutoScaler") + 10
     if any(str(name).startswith("cp_") or "context_parallel" in str(name) for name in operands[start:end]):

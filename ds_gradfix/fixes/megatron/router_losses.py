@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import Any, Callable
 
 from ...registry import Handler, Original, Patch, Seam, Target
 from ...views.megatron import as_list
 from ...views.megatron_model import ModelConfig
-from . import seams
 from .features import expect_module
+from .forward import around_loss_step, loss_step
 
 ATTACH_Z_LOSS = Target("megatron.core.transformer.moe.router:TopKRouter.apply_z_loss")
 
 
 def expect_router() -> None:
     expect_module("transformer.moe.router")
-    scaling_step().expect(takes=["config"], uses=["MoEAuxLossAutoScaler", "set_loss_scale", "num_moe_experts"])
-
-
-def scaling_step() -> Seam:
-    return seams.FINISH_FORWARD if seams.FINISH_FORWARD.exists() else seams.FORWARD_STEP
+    loss_step().expect(takes=["config"], uses=["MoEAuxLossAutoScaler", "set_loss_scale", "num_moe_experts"])
 
 
 def trains_router_loss(config: ModelConfig) -> bool:
@@ -46,11 +41,4 @@ def multiplying_the_scale(factor_for: Callable[[ModelConfig], int], patch: Calla
             patch().changed_results(f"the routers' losses were {factor} times too small", on_every_rank=False)
         return result
 
-    return tuple(
-        Handler(seam, functools.partial(correct, seam), needed=functools.partial(_sets_the_scale, seam))
-        for seam in (seams.FORWARD_STEP, seams.FINISH_FORWARD)
-    )
-
-
-def _sets_the_scale(seam: Seam) -> bool:
-    return seam is scaling_step()
+    return around_loss_step(correct)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ...registry import NotNeeded, Patch
 from ...views.megatron_model import ModelConfig
-from .router_losses import ATTACH_Z_LOSS, expect_router, multiplying_the_scale, scaling_step
+from .forward import loss_step
+from .router_losses import ATTACH_Z_LOSS, expect_router, multiplying_the_scale
 
 _SIZES = ("size", "get_tensor_and_context_parallel_world_size")
 
@@ -17,7 +18,7 @@ def _probe() -> None:
     if sum(name in _SIZES for name in ATTACH_Z_LOSS.operands()) > 1:
         raise NotNeeded("the routers count the tokens of all tensor- and context-parallel ranks")
     ATTACH_Z_LOSS.expect(uses=["shape"], lacks=["all_reduce", "tensor_model_parallel_size"])
-    scaling_step().expect(lacks=["tensor_model_parallel_size", "get_tensor_model_parallel_world_size"])
+    loss_step().expect(lacks=["tensor_model_parallel_size", "get_tensor_model_parallel_world_size"])
 
 
 def _factor(config: ModelConfig) -> int:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Callable
+from typing import Any, Sequence
 
 from ...errors import GradfixError
 from ...peers.job import current_job
 from ...registry import Field, Handler, NotNeeded, Original, Patch, Seam
 from ...views.megatron_model import ModelConfig
 from . import seams
+from .forward import changing_the_loss
 from .router_losses import ATTACH_Z_LOSS, expect_router, trains_router_loss
 
 
@@ -41,19 +42,12 @@ def _note_step(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     step.micro_batches = arguments["num_microbatches"]
     step.shares = config.tensor_model_parallel_size * config.context_parallel_size
-    forward = arguments["forward_step_func"]
-
-    def watched(*inputs: Any) -> Any:
-        output, loss_function = forward(*inputs)
-        return output, functools.partial(_expect_token_count, loss_function, config)
-
-    return original(**{**arguments, "forward_step_func": watched})
+    return original(**changing_the_loss(arguments, functools.partial(_expect_token_count, config)))
 
 
-def _expect_token_count(loss_function: Callable[..., Any], config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
+def _expect_token_count(config: ModelConfig, results: Sequence[Any]) -> Any:
     """Without a count nothing is divided by tokens, and the schedule's scale is right."""
-    results = loss_function(*args, **kwargs)
-    if not kwargs.get("non_loss_data") and len(results) == 2:
+    if len(results) == 2:
         if config.pipeline_model_parallel_size > 1:  # the earlier stages cannot know
             raise GradfixError(
                 "calculate_per_token_loss is on, but the loss function returns no token count. "
@@ -87,7 +81,7 @@ def _weigh_by_tokens(seam: Seam, original: Original, *args: Any, **kwargs: Any) 
 _LOSSES = (seams.Z_LOSS_OF, seams.BALANCE_LOSS_OF, seams.SEQUENCE_LOSS_OF)
 PATCH = Patch(
     id="megatron-router-token-count",
-    fault="with a per-token loss, the routers' losses are divided by the number of tokens in a step, and all but vanish",
+    fault="with a per-token loss, the routers' losses are divided by the number of tokens in a step",
     affected="<0.12",
     fixed_in="0.12.0",
     silent=True,

@@ -16,14 +16,14 @@ INTERLEAVED_SCHEDULE = Seam(
     order=("megatron-peers", "megatron-p2p-order", "megatron-overlap-unused"),
     optional=True,
 )
-# Whichever of the two a release has last sets the scales of the losses that a model attaches to its activations.
+_AROUND_THE_LOSS = ("megatron-no-tokens", "megatron-router-per-token", "megatron-router-context-scale")
 FORWARD_STEP = Seam(
     f"{_SCHEDULES}:forward_step",
-    order=("megatron-router-token-count", "megatron-router-per-token", "megatron-router-context-scale"),
+    order=("megatron-router-token-count", *_AROUND_THE_LOSS),
 )
 FINISH_FORWARD = Seam(  # from 0.14
     f"{_SCHEDULES}:forward_step_calc_loss",
-    order=("megatron-indexer-loss-scale", "megatron-router-per-token", "megatron-router-context-scale"),
+    order=("megatron-indexer-loss-scale", *_AROUND_THE_LOSS),
     optional=True,
 )
 BACKWARD_STEP = Seam(

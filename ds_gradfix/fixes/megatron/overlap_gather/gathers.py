@@ -7,7 +7,8 @@ from typing import Sequence
 import torch
 import torch.distributed as dist
 
-from ....views.megatron import is_capturing, process_groups_of
+from ....views.cuda import is_capturing
+from ....views.megatron import process_groups_of
 from ....views.megatron_model import GatheredGroup
 from ..peers import confirm_peers
 

@@ -18,6 +18,10 @@ PATCH = Patch(
     id="megatron-tied-disagreement",
     fault="a tied embedding that is frozen on one pipeline stage only hangs the job",
     affected="",
+    configs=(
+        {"pipeline_stages": (2, 3), "tied_embedding": (True,)},
+        {"pipeline_stages": (2, 3), "multi_token": (True,)},
+    ),
     only_if="the embedding is tied across pipeline stages, and only one of its copies is frozen",
     probe=_probe,
     protocol=2,
