@@ -8,7 +8,17 @@ import os
 
 from .import_hook import when_imported
 
-FRAMEWORK_MODULES = ("torch", "deepspeed", "megatron.core", "tensor_parallel", "neuronx_distributed")
+FRAMEWORK_MODULES = (
+    "torch",
+    "deepspeed",
+    "megatron.core",
+    "tensor_parallel",
+    "neuronx_distributed",
+    "lightning.pytorch",
+    "pytorch_lightning",
+    "accelerate",
+    "transformers.trainer",
+)
 TRIAL_VARIABLE = "PYTHON_DS_GRADFIX_TRIAL"  # of `ds-gradfix check`; DeepSpeed passes PYTHON* on to other hosts
 started_by_pth = False  # for `ds-gradfix doctor`
 loaded_to_check = False  # ds_gradfix is imported only for DS_GRADFIX_CHECK, which turns no patch on
@@ -26,6 +36,7 @@ def start() -> None:
         for name in FRAMEWORK_MODULES:
             when_imported(name, _switch_on)
     when_imported("deepspeed", _watch_config)
+    when_imported("accelerate.utils.launch", _watch_launcher)
     if os.environ.get("DS_GRADFIX_CHECK", "") not in ("", "0"):
         from . import check_watch
 
@@ -41,3 +52,9 @@ def _watch_config() -> None:
     from . import config_watch
 
     config_watch.install()
+
+
+def _watch_launcher() -> None:
+    from . import accelerate_flag
+
+    accelerate_flag.install()

@@ -25,6 +25,12 @@ SEAMS = """\
 Each function gets one wrapper, and only while one of its handlers is applied. A name in italics stands for handlers
 that several patches share.
 """
+KINDS = {  # by `mends` and `silent`
+    (True, True): "**Silent:** ",
+    (True, False): "",
+    (False, True): "Warning only: ",
+    (False, False): "Speed only: ",
+}
 
 
 def _cell(text: str) -> str:
@@ -48,7 +54,7 @@ def _faults() -> list[str]:
         lines += [f"## {framework.name}", "", "| Patch | Fault | Releases |", "|---|---|---|"]
         for patch in sorted(REGISTRY.patches(framework)):
             releases = f"`{_cell(patch.affected)}`" if patch.affected else "all"
-            kind = "**Silent:** " if patch.silent else "" if patch.mends else "Speed only: "
+            kind = KINDS[patch.mends, patch.silent]
             lines.append(f"| {_link(patch)} | {kind}{_cell(patch.fault)} | {releases} |")
         lines.append("")
     return lines

@@ -1,82 +1,114 @@
 """Hugging Face's real Trainer, with only `"gradfix": true` added to its DeepSpeed config, against plain PyTorch."""
 
-import copy
-import functools
-
 import pytest
 import torch
-from support import require, state_of
+import trainer_jobs as jobs
+from support import state_of
+from trainer_jobs import TOLERANCE, Job, Reference, run
 
 from ds_gradfix import State
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.verify.fixture import Fixture
-from ds_gradfix.verify.trial import STOCK, run_fixture
+from ds_gradfix.registry.releases import installed_version, may_hold
+from ds_gradfix.verify.ranks import RanksCrashed
 
-RANKS, MICRO_BATCH, ACCUMULATION, STEPS, RATE = 2, 2, 4, 3, 0.1
+TOKENS = jobs.random_tokens()
+LABELS = TOKENS.masked_fill(torch.arange(jobs.LENGTH) <= torch.arange(jobs.ROWS)[:, None] % 3, -100)  # unequal counts
+DATA = [{"input_ids": ids, "labels": labels} for ids, labels in zip(TOKENS, LABELS)]
+LOSS = jobs.language_loss(TOKENS, LABELS)
 
 
-def train(offload, flag, folder, device):
+@pytest.fixture(autouse=True)
+def _preloaded():
+    jobs.preload("transformers.trainer", "transformers.models.llama.modeling_llama", "peft")
+
+
+def trainer_of(model, job, folder, **changes):
     import transformers
 
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, use_cache=False, **sizes))
-    start, plain = copy.deepcopy(model), copy.deepcopy(model)
-    # Each epoch is one step over all the data, so the order in which the Trainer deals it out does not matter.
-    tokens = torch.randint(32, (RANKS * MICRO_BATCH * ACCUMULATION, 6))
-    optimizer = torch.optim.SGD(plain.parameters(), lr=RATE)
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        plain(input_ids=tokens, labels=tokens).loss.backward()
-        optimizer.step()
+    arguments = transformers.TrainingArguments(**jobs.trainer_options(job, folder, **changes))
+    return jobs.with_sgd(transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA))
 
-    offloading = {"offload_optimizer": {"device": "cpu"}} if offload else {}
-    config = {
-        "train_micro_batch_size_per_gpu": "auto",
-        "gradient_accumulation_steps": "auto",
-        "gradient_clipping": "auto",
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000, **offloading},
-        "zero_force_ds_cpu_optimizer": False,
-        **({"gradfix": True} if flag else {}),
-    }
-    arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
-        deepspeed=config,
-        use_cpu=True,
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=ACCUMULATION,
-        num_train_epochs=STEPS,
-        optim="sgd",
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=0.0,
-        save_strategy="no",
-        report_to=[],
-    )
-    data = [{"input_ids": ids, "labels": ids} for ids in tokens]
-    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=data)
-    trainer.train()
-    engine = trainer.model_wrapped
-    assert (engine.zero_optimization_stage(), engine.dp_world_size, engine.global_steps) == (2, RANKS, STEPS)
-    assert engine.optimizer.cpu_offload == offload
-    triples = zip(start.named_parameters(), model.parameters(), plain.parameters())
-    return [(name, first - got, first - wanted) for (name, first), got, wanted in triples]
+
+def train(job, folder, max_norm=None, resume=None, **changes):
+    model = jobs.llama(job.lora)
+    reference = Reference(model, LOSS, max_norm)
+    trainer = trainer_of(model, job, folder, **changes)
+    trainer.train(resume_from_checkpoint=resume)
+    jobs.assert_ran(trainer.model_wrapped, job)
+    rows = reference.updates_beside(model)
+    if "eval_strategy" in changes:
+        losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        with torch.no_grad():
+            wanted = [float(LOSS(each)) for each in (reference.start, reference.trained)]
+        assert [losses[0], losses[-1]] == pytest.approx(wanted, rel=1e-5)
+    return rows
 
 
 @pytest.mark.parametrize(("offload", "fault"), [(False, "zero-accumulation"), (True, "zero-offload-accumulation")])
 def test_the_flag_alone_makes_the_trainer_right(offload, fault, tmp_path):
-    require(DEEPSPEED)
-    for module in ("accelerate", "transformers.trainer", "transformers.models.llama.modeling_llama"):
-        pytest.importorskip(module)
-
-    def verdict(flag):
-        fixture = Fixture("trainer", "", functools.partial(train, offload, flag, tmp_path), RANKS, tolerance=1e-3)
-        return run_fixture(DEEPSPEED, fixture, STOCK)  # the ranks start with every patch off
-
-    flagged, stock = verdict(True), verdict(False)
-    assert flagged.right, f"{flagged}\n{flagged.output}"
-    print(f"with the flag: {flagged.error:.1e}; without: {stock}")
+    job = Job(offload=offload)
+    (flagged, _), (unpatched, _) = run(train, job, tmp_path), run(train, job._replace(flag=False), tmp_path)
+    assert flagged.error < TOLERANCE
     if state_of(fault).state is not State.NOT_NEEDED:
-        assert stock.result == "wrong"
-    elif stock.right:
-        assert flagged.digests == stock.digests
+        assert unpatched.error > TOLERANCE
+    elif unpatched.error < TOLERANCE:
+        assert flagged.digest == unpatched.digest
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_lora_with_checkpointing_and_evaluation(stage, reentrant, tmp_path):
+    evaluation = {
+        "eval_strategy": "epoch",
+        "eval_on_start": True,
+        "per_device_eval_batch_size": jobs.ROWS // jobs.RANKS,
+    }
+    result, log = run(train, Job(stage, lora=True, reentrant=reentrant), tmp_path, **evaluation)
+    assert result.error < TOLERANCE
+    assert not [line for line in log if "clip" in line or "drops" in line or "NOT applied" in line]
+
+
+def test_lora_with_zero3_and_non_reentrant_checkpointing_needs_the_flag(tmp_path):
+    if not may_hold(">=0.16.2,<0.19", installed_version(DEEPSPEED)):
+        pytest.skip("this release does not crash")
+    with pytest.raises(RanksCrashed, match="CheckpointError"):
+        run(train, Job(3, lora=True, reentrant=False, flag=False), tmp_path)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_resumed_run_goes_on_with_its_weights_and_momentum(stage, tmp_path):
+    job = Job(stage, lora=True)
+    whole, _ = run(train, job, tmp_path, save_strategy="epoch")
+    resumed, _ = run(train, job, tmp_path / "again", resume=str(tmp_path / "checkpoint-1"))
+    assert max(whole.error, resumed.error) < TOLERANCE
+
+
+def test_an_optimizer_that_the_trainer_drops_is_told_of(tmp_path):
+    def train_with_own_optimizer():
+        import transformers
+
+        model = jobs.llama()
+        arguments = transformers.TrainingArguments(
+            **jobs.trainer_options(Job(), tmp_path, optim="adamw_torch", max_steps=1)
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=DATA, optimizers=(jobs.sgd(model), None))
+        trainer.train()
+        assert type(trainer.model_wrapped.basic_optimizer) is torch.optim.AdamW
+        return [("nothing", None, None)]
+
+    lines = [line for line in run(train_with_own_optimizer)[1] if "drops the" in line]
+    assert ["SGD that it got as `optimizers`, and trains with a new AdamW" in line for line in lines] == [True]
+
+
+def test_max_grad_norm_clips_where_the_config_says_auto(tmp_path):
+    result, log = run(train, Job(), tmp_path, max_norm=0.25, max_grad_norm=0.25)
+    assert result.error < TOLERANCE
+    assert not [line for line in log if "clip" in line]
+
+
+@pytest.mark.parametrize("max_grad_norm", [0.25, 0.0])
+def test_a_config_without_the_key_ignores_max_grad_norm_and_the_log_says_so_once(max_grad_norm, tmp_path):
+    default = 1.0 if may_hold(">=0.19.3", installed_version(DEEPSPEED)) else None
+    result, log = run(train, Job(clipping=None), tmp_path, max_norm=default, max_grad_norm=max_grad_norm)
+    assert result.error < TOLERANCE
+    assert len([line for line in log if '"gradient_clipping"' in line]) == bool(max_grad_norm or default)

@@ -33,4 +33,20 @@ NEURON = Framework(
     entry_points=("neuronx_distributed.pipeline.model:NxDPPModel.__init__",),
 )
 
-FRAMEWORKS = (TORCH, DEEPSPEED, MEGATRON, TENSOR_PARALLEL, NEURON)
+LIGHTNING, PYTORCH_LIGHTNING = (  # one code base, published under two names
+    Framework(
+        name,
+        module,
+        f"{__name__}.trainers.{name.replace('-', '_')}",
+        "2.6.6",
+        # The config flag is read too late for anything earlier.
+        entry_points=(f"{module}.strategies.deepspeed:DeepSpeedStrategy.optimizer_step",),
+    )
+    for name, module in (("lightning", "lightning.pytorch"), ("pytorch-lightning", "pytorch_lightning"))
+)
+# These two only get warnings, and so are never announced.
+ACCELERATE = Framework("accelerate", "accelerate", f"{__name__}.trainers.accelerate", "1.16.0")
+TRANSFORMERS = Framework("transformers", "transformers.trainer", f"{__name__}.trainers.transformers", "5.27.1")
+
+TRAINERS = (LIGHTNING, PYTORCH_LIGHTNING, ACCELERATE, TRANSFORMERS)
+FRAMEWORKS = (TORCH, DEEPSPEED, MEGATRON, TENSOR_PARALLEL, NEURON, *TRAINERS)

@@ -1,0 +1,1 @@
+"""Patches for the trainers that drive DeepSpeed. Each trainer is a framework of its own."""

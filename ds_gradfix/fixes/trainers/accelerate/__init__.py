@@ -1,0 +1,1 @@
+"""Patches for accelerate, and so for the trainers that are built on it."""

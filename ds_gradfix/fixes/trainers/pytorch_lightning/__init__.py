@@ -1,0 +1,1 @@
+"""Patches for Lightning, imported as `pytorch_lightning`."""
