@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from ds_gradfix.cli import doctor, main
-from ds_gradfix.registry import releases
+from ds_gradfix.activation.facts import facts_of
+from ds_gradfix.cli import diagnosis, main
 
 FP16 = '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 4}'
 
@@ -13,8 +13,7 @@ FP16 = '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 4}'
 @pytest.fixture
 def diagnose(tmp_path, monkeypatch, capsys):
     def run(content, version="0.20.3", name="config.json"):
-        for module in (doctor, releases):
-            monkeypatch.setattr(module, "installed_version", lambda f: version if f.name == "deepspeed" else None)
+        monkeypatch.setattr(diagnosis, "installed_version", lambda f: version if f.name == "deepspeed" else None)
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         code = main(["doctor", "--json", str(path)])
@@ -46,6 +45,20 @@ def test_the_release_and_the_config_narrow_the_list(diagnose):
 def test_auto_leaves_a_fault_possible(diagnose):
     _, faults = diagnose('{"fp16": {"enabled": "auto"}, "zero_optimization": {"stage": "auto"}}')
     assert not faults["engine-fp16-loss-scale"]["certain"]
+
+
+def test_the_rarer_settings_are_read_and_never_rejected():
+    config = {
+        "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
+        "optimizer": {"type": "Muon"},
+        "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8, "stage3_use_all_reduce_for_fetch_params": True},
+        "tensor_parallel": {"autotp_size": "auto"},
+        "sparse_gradients": [],
+    }
+    facts = facts_of(config, "0.20.3")
+    assert (facts["autocast"], facts["optimizer"], facts["autotp"]) == ({"bf16"}, {"muon"}, {True, False})
+    assert facts["hpz"] == facts["overlap_comm"] == facts["fetch_by_all_reduce"] == {True}
+    assert "sparse_gradients" not in facts
 
 
 def test_a_disabled_patch_is_pointed_out(diagnose):
@@ -103,6 +116,16 @@ def test_accelerate_files(diagnose, tmp_path):
         ("a.yaml", "- " * 5000, "nested too deeply"),
         ("a.yaml", "distributed_type: FSDP", "no deepspeed_config"),
         ("a.yaml", "deepspeed_config: {deepspeed_config_file: gone.json}", "gone.json, does not exist"),
+        ("a.yaml", "deepspeed_config: {deepspeed_config_file: ~nobody-here/c.json}", "c.json, does not exist"),
+        ("a.yaml", "deepspeed_config: {deepspeed_config_file: " + "a" * 5000 + "}", "does not exist"),
+        ("a.yaml", 'deepspeed_config: {deepspeed_config_file: "a\\0b"}', "does not exist"),
+        ("a.yaml", "deepspeed_config: {deepspeed_config_file: 2025-01-01}", "must be a path, not a date"),
+        ("a.yaml", "deepspeed_config: {zero_stage: 2025-01-01}", "not a date"),
+        ("a.yaml", "made: 2025-13-45", "a date, number or tagged value is not valid"),
+        ("a.yaml", "made: !!timestamp today", "a date, number or tagged value is not valid"),
+        ("a.yaml", "debug: !!bool perhaps", "a date, number or tagged value is not valid"),
+        ("a.yaml", "gradfix: true\ndeepspeed_config: {zero_stage: 2}", "belongs under deepspeed_config"),
+        ("a.yaml", "deepspeed_config: {grad_fix: true}", "did you mean 'gradfix'"),
     ],
     ids=lambda case: str(case)[:24],
 )
@@ -117,6 +140,8 @@ def test_bad_input_exits_2_with_the_place_and_the_cause(diagnose, name, content,
     [
         (["doctor", "missing.json"], "missing.json: No such file"),
         (["doctor", "."], "Is a directory"),
+        (["doctor", "a.json", "b.json"], "takes one config"),
+        (["doctor", "--", "absent.py", "--bf16"], "absent.py: no such script"),
         (["verify", "pipeline-boundry"], "did you mean 'pipeline-boundary'"),
         (["run"], "needs a command"),
         (["run", "no-such-program"], "cannot run 'no-such-program'"),

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import io
 import json
+import os
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
+
+from _ds_gradfix_boot.config_watch import keys_meant_for_us
 
 from ..errors import SettingsError
 
@@ -13,11 +16,16 @@ MAX_BYTES = 1 << 20
 MAX_YAML_BYTES = 1 << 16  # PyYAML is slow
 
 
-def read_config(path: Path) -> Mapping[str, Any]:
+class ConfigFile(NamedTuple):
+    config: Mapping[str, Any]  # as DeepSpeed will get it
+    is_accelerate: bool
+
+
+def read_config(path: Path) -> ConfigFile:
     text = _read_text(path)
     is_yaml = path.suffix.lower() in (".yaml", ".yml") or "\ncompute_environment:" in f"\n{text}"
     try:
-        return _from_accelerate(path, text) if is_yaml else _parse_config(path, text)
+        return ConfigFile(_from_accelerate(path, text) if is_yaml else _parse_config(path, text), is_yaml)
     except RecursionError:
         raise SettingsError(f"{path}: nested too deeply") from None
 
@@ -69,21 +77,26 @@ def _from_accelerate(path: Path, text: str) -> Mapping[str, Any]:
     options = document.get("deepspeed_config") if isinstance(document, dict) else None
     if not isinstance(options, dict) or not options:
         raise SettingsError(f"{path}: this YAML file has no deepspeed_config section, so it does not use DeepSpeed")
+    for key in keys_meant_for_us(document):
+        raise SettingsError(f"{path}: {key} belongs under deepspeed_config; accelerate rejects it at the top")
+    flag = {key: options[key] for key in keys_meant_for_us(options)}
     named = options.get("deepspeed_config_file")
     if named not in (None, "none"):
         if not isinstance(named, str):
             raise SettingsError(f"{path}: deepspeed_config_file must be a path, not a {type(named).__name__}")
         # accelerate looks in the folder that it is started from, which need not be this one.
-        candidates = [Path(named).expanduser(), *(folder / named for folder in path.absolute().parents)]
-        target = next((candidate for candidate in candidates if candidate.is_file()), None)
+        candidates = [Path(os.path.expanduser(named)), *(folder / named for folder in path.absolute().parents)]
+        target = next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
         if target is None:
-            raise SettingsError(f"{path}: its deepspeed_config_file, {named}, does not exist")
-        return _parse_config(target, _read_text(target))
+            raise SettingsError(f"{path}: its deepspeed_config_file, {named:.200}, does not exist")
+        return {**flag, **_parse_config(target, _read_text(target))}
     precision = document.get("mixed_precision", "auto")
     return {
+        **flag,
         "zero_optimization": {
             "stage": options.get("zero_stage", 2),
             "offload_optimizer": {"device": options.get("offload_optimizer_device")},
+            "offload_param": {"device": options.get("offload_param_device")},
         },
         **{key: options.get(key, "auto") for key in ("gradient_accumulation_steps", "gradient_clipping")},
         **{name: {"enabled": "auto" if precision == "auto" else precision == name} for name in ("fp16", "bf16")},
@@ -102,5 +115,7 @@ def _parse_yaml(path: Path, text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         raise SettingsError(f"{path}, line {mark.line + 1}, column {mark.column + 1}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.YAMLError as error:
         raise SettingsError(f"{path}: {error}") from None
+    except (ValueError, LookupError, AttributeError, OverflowError) as error:  # from PyYAML's conversion of a value
+        raise SettingsError(f"{path}: a date, number or tagged value is not valid: {error}") from None

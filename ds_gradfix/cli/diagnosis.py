@@ -1,0 +1,167 @@
+"""What `doctor` finds, in the form of its JSON report. It goes by release numbers and settings."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Dict, Mapping, NamedTuple
+
+import _ds_gradfix_boot
+
+from .. import activation
+from ..activation import settings
+from ..activation.facts import Configs, Facts, facts_of, may_expose, must_expose
+from ..activation.megatron_facts import facts_of_arguments
+from ..errors import SettingsError
+from ..fixes import DEEPSPEED, MEGATRON
+from ..registry import Framework, Patch, Selection, State
+from ..registry.plan import plan
+from ..registry.recognise import Finding, Verdict
+from ..registry.releases import installed_version, is_past, may_hold, release_of
+from ..variables import switch
+from .config_file import read_config
+from .described_job import DescribedJob
+from .megatron_source import megatron_for
+from .run import SITE_HOOK
+from .unpatched import UNPATCHED
+
+Entry = Dict[str, Any]
+
+
+class _Evidence(NamedTuple):
+    versions: Mapping[Framework, str | None]
+    facts: Mapping[Framework, Facts]
+    checkouts: tuple[Framework, ...]
+
+    def release_may_have(self, framework: Framework, patch: Patch) -> bool:
+        version = self.versions[framework]
+        # A checkout takes the number of the release to come, whose fix it may still lack.
+        is_early = framework in self.checkouts and is_past(patch, version) and may_hold(f"<={patch.fixed_in}", version)
+        others_fit = all(may_hold(releases, self.versions[other]) for other, releases in patch.only_with)
+        return bool(version) and others_fit and (is_early or may_hold(patch.affected, version))
+
+    def is_certain(self, framework: Framework, affected: str, configs: Configs, only_if: str) -> bool:
+        version = self.versions[framework]
+        is_in_range = release_of(version) is not None and may_hold(affected, version)
+        return is_in_range and not only_if and must_expose(self.facts[framework], configs)
+
+
+def diagnose(job: DescribedJob) -> Entry:
+    versions = {framework: installed_version(framework) for framework in activation.REGISTRY.frameworks}
+    config_facts, flag, is_accelerate = _read(job, versions[DEEPSPEED])
+    facts = dict.fromkeys(versions, config_facts)
+    facts[MEGATRON], megatron = {}, None
+    if job.megatron_arguments is not None:
+        facts[MEGATRON], megatron = facts_of_arguments(job.megatron_arguments), megatron_for(job.script)
+        versions[MEGATRON] = megatron.version if megatron else None
+    evidence = _Evidence(versions, facts, (MEGATRON,) if megatron and megatron.is_checkout else ())
+    selection = settings.selection(flag or settings.Settings(), "the config", activation.known_ids)
+    plugin = _plugin(flag, selection)
+    faults = [fault for framework in versions for fault in _faults(job, framework, evidence, selection, plugin["on"])]
+    unpatched = _unpatched(job, evidence)
+    needed = [*([DEEPSPEED] if job.config else []), *([MEGATRON] if job.megatron_arguments is not None else [])]
+    missing = [framework.name for framework in needed if not versions[framework]]
+    is_exposed = any(fault["for_this_job"] and not (fault["covered"] or fault["opt_in"]) for fault in faults)
+    cannot_judge = bool(missing) and len(missing) == len(needed)
+    return {
+        "installed": {framework.name: version for framework, version in versions.items() if version},
+        "config": job.config and str(job.config),
+        "faults": sorted(faults, key=_by_weight),
+        "flag": {"in_config": flag and flag.enabled, "can_fire": not _flag_obstacle(), "reason": _flag_obstacle()},
+        "covered": not (is_exposed or cannot_judge or any(fault["certain"] for fault in unpatched)),
+        "plugin": plugin,
+        "unpatched": sorted(unpatched, key=_by_weight),
+        "job": {
+            "frameworks": [framework.name for framework in job.frameworks if versions[framework]],
+            "named": [framework.name for framework in needed],
+            "missing": missing,
+            "accelerate": is_accelerate,
+            "megatron": megatron and str(megatron.folder),
+        },
+    }
+
+
+def _by_weight(fault: Entry) -> tuple[bool, bool]:
+    return not fault["silent"], not fault["certain"]
+
+
+def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, settings.Settings | None, bool]:
+    if job.config is None:
+        return {}, None, False
+    config, is_accelerate = read_config(job.config)
+    try:
+        return facts_of(config, deepspeed_version), settings.from_config(config, activation.known_ids), is_accelerate
+    except SettingsError as error:
+        raise SettingsError(f"{job.config}: {error}") from None
+
+
+def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection: Selection, on: bool) -> list[Entry]:
+    patches = activation.REGISTRY.patches(framework)
+    cleared = {patch.id for patch in patches if not found.release_may_have(framework, patch)}
+    findings = {patch.id: Finding(Verdict.FIXED if patch.id in cleared else Verdict.FAULTY) for patch in patches}
+    outcomes = plan(patches, findings, selection)
+    return [
+        {
+            "patch": patch.id,
+            "framework": framework.name,
+            "silent": patch.silent,
+            "certain": found.is_certain(framework, patch.affected, patch.configs, patch.only_if),
+            "effect": patch.fault,
+            "only_if": patch.only_if or None,
+            "fixed_in": patch.fixed_in or None,
+            "patch_is_off": outcomes[patch.id].reason if outcomes[patch.id].state is State.DISABLED else None,
+            "for_this_job": framework in job.frameworks,
+            "covered": on and outcomes[patch.id].state is not State.DISABLED,
+            "opt_in": not patch.default and patch.id not in selection.enable,
+        }
+        for patch in patches
+        if patch.mends
+        and patch.id not in cleared
+        and may_expose(found.facts[framework], patch.configs)
+        and outcomes[patch.id].state is not State.NOT_NEEDED  # another has taken its place
+    ]
+
+
+def _unpatched(job: DescribedJob, found: _Evidence) -> list[Entry]:
+    return [
+        {
+            "framework": known.framework.name,
+            "silent": known.silent,
+            "certain": found.is_certain(known.framework, known.affected, known.configs, known.only_if),
+            "effect": known.fault,
+            "only_if": known.only_if or None,
+            "way_out": known.way_out,
+        }
+        for known in UNPATCHED
+        if known.framework in job.frameworks
+        and found.versions[known.framework]
+        and may_hold(known.affected, found.versions[known.framework])
+        and may_expose(found.facts[known.framework], known.configs)
+    ]
+
+
+def _plugin(flag: settings.Settings | None, selection: Selection) -> Entry:
+    """Whether the job, started from this environment, has the plugin on. An import in its script is not seen."""
+    if selection.off_because:
+        return {"on": False, "reason": selection.off_because}
+    if not _starts_with_python():
+        return {"on": False, "reason": "Python does not load it here"}
+    if flag is not None:
+        return {"on": True, "reason": "turned on by the config"}
+    if switch("DS_GRADFIX"):
+        return {"on": True, "reason": "turned on by DS_GRADFIX=1"}
+    return {"on": False, "reason": "nothing turns it on"}
+
+
+def _starts_with_python() -> bool:
+    return _ds_gradfix_boot.started_by_pth or SITE_HOOK in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def _flag_obstacle() -> str:
+    if settings.forced_off():
+        return "DS_GRADFIX=0 overrides it"
+    if not _starts_with_python():
+        return (
+            "Python did not read ds_gradfix.pth, as happens with `pip install --target`, PYTHONPATH or `python -S`; "
+            "start the job with `ds-gradfix run`, or import ds_gradfix"
+        )
+    return ""
