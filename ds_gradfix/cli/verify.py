@@ -132,7 +132,8 @@ def _plan_patch(framework: Framework, patch: Patch, named: bool, device: str, gp
     if status.state is State.NOT_NEEDED or (status.state is not State.APPLIED and why_unaffected(framework, patch)):
         yield from [Row(patch.id, framework, skipped=f"not needed: {status.reason}", is_needed=False)] if named else []
         return
-    fixtures = [f for f in fixtures_of(framework) if f.proves == patch.id and may_hold(f.fails_on, status.version)]
+    own = [each for each in fixtures_of(framework) if each.proves == patch.id]
+    fixtures = [each for each in own if each.races_on or may_hold(each.fails_on, status.version)]
     yield from (Row(patch.id, framework, each, each.obstacle(framework, device, gpus)) for each in fixtures)
     if named and not fixtures:
         yield Row(patch.id, framework, skipped="no fixture shows a fault that it mends", is_needed=patch.mends)

@@ -32,6 +32,8 @@ class Fixture(NamedTuple):
     cpu_only: bool = False
     refusal: str = ""  # if there is no right answer: text that the patched run's error must hold
     needs_op: str = ""  # one of DeepSpeed's compiled ops, such as "CPUAdam"
+    gpu_only: bool = False
+    races_on: str = ""  # if the fault is a race between streams: the releases on which the emulated device shows it
 
     def is_hidden_on(self, version: str | None) -> bool:
         return bool(self.hidden_on) and may_hold(self.hidden_on, version)
@@ -45,6 +47,8 @@ class Fixture(NamedTuple):
             return f"on the CPU it needs {framework.name} {self.runs_on_cpu}"
         if device == "cuda" and self.cpu_only:
             return "runs on the CPU only"
+        if device == "cpu" and self.gpu_only:
+            return "runs on a GPU only"
         if device == "cuda" and not gpus:
             return "needs a GPU"
         if missing := [name for name in self.needs_modules if not is_installed(name)]:
