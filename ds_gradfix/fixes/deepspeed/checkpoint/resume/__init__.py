@@ -1,0 +1,1 @@
+"""What a load restores, and from which files."""

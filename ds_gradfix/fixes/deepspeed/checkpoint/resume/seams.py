@@ -1,0 +1,14 @@
+"""The functions that read and write a checkpoint's model file. Each order is outermost first."""
+
+from .....registry import Seam
+from ...engine.seams import ENGINE
+
+LOAD_MODEL = Seam(
+    f"{ENGINE}._load_checkpoint",
+    order=("engine-bf16-resume", "engine-bf16-optimizer-resume", "zero-stage3-resume", "zero-stage3-secondary-weights"),
+)
+SAVE_MODEL = Seam(f"{ENGINE}._save_checkpoint")
+PICK_MODEL_FILE = Seam("deepspeed.runtime.state_dict_factory:SDLoaderBase.load")
+JOIN_PARTITIONS = Seam("deepspeed.runtime.engine:get_fp32_state_dict_from_zero_checkpoint", aliased=False)
+REFRESH_BF16 = Seam("deepspeed.runtime.bf16_optimizer:BF16_Optimizer._restore_from_bit16_weights")
+PARTITION = Seam("deepspeed.runtime.zero.partition_parameters:Init._partition")

@@ -1,0 +1,66 @@
+"""Drop the second, node-local copy that hpZ keeps of a weight, when the weight is loaded or written."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+from .....registry import Handler, Original, Patch
+from .....views.checkpoint import SavedEngine
+from . import seams
+
+
+def _probe() -> None:
+    seams.PARTITION.expect(
+        starts_with=["self", "param_list", "force", "has_been_updated"], uses=["_partition_param_sec"]
+    )
+    seams.LOAD_MODEL.expect(lacks=["ds_secondary_tensor"])
+
+
+def _ignores_updates() -> bool:
+    """Fixed code passes the flag on to both copies: once as a variable and once as a keyword for each."""
+    return seams.PARTITION.operands().count("has_been_updated") < 3
+
+
+def _drop_copies(params: Iterable[Any]) -> list[Any]:
+    """The next gather then reads the partitions themselves."""
+    copied = [param for param in params if getattr(param, "ds_secondary_tensor", None) is not None]
+    for param in copied:
+        param.ds_secondary_tensor = None
+    return copied
+
+
+def _drop_after_load(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
+    result = original(engine, *args, **kwargs)
+    if _drop_copies(engine.module.parameters()):
+        PATCH.acted()  # whether the load changed any value is not known
+    return result
+
+
+def _drop_if_updated(
+    original: Original, init: Any, param_list: Any, force: bool = False, has_been_updated: bool = False, **options: Any
+) -> Any:
+    if has_been_updated and _drop_copies(param_list):
+        PATCH.acted()
+    return original(init, param_list, force, has_been_updated, **options)
+
+
+PATCH = Patch(
+    id="zero-stage3-secondary-weights",
+    fault="with zero_hpz_partition_size, the model computes with the weights that it had before a load",
+    affected="",
+    silent=True,
+    changes_numbers="with hpZ, the model computes with the weights that were loaded",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7707",),
+    configs=({"zero_stage": (3,), "hpz": (True,)},),
+    only_if="the script loads weights; from 0.18.3, only if it loads a checkpoint with frozen weights",
+    probe=_probe,
+    handlers=(
+        Handler(seams.LOAD_MODEL, _drop_after_load),
+        Handler(
+            seams.PARTITION,
+            _drop_if_updated,
+            needed=_ignores_updates,
+            concerns=lambda init: init.zero_param_process_group is not None,
+        ),
+    ),
+)

@@ -1,0 +1,141 @@
+"""Keep DeepSpeed from making Muon's updates early, and make them just before the inner optimizer steps."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from .....registry import Field, Original, Target
+from .....views.engine import Engine
+from .....views.optimizers import loss_scale_of
+from .....views.zero import MUON_AT_STEP
+from ...zero.seams import OPTIMIZER
+from .._update import LastHook, is_muon
+from . import PATCH, partitions
+
+# By exact name: subclasses such as MiCS, ZenFlow and SuperOffload shard or step in ways of their own.
+_ZERO, _STAGE3, _BF16 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
+_PARTITIONS = {_ZERO: partitions.of_zero, _STAGE3: partitions.of_stage3, _BF16: partitions.of_bf16_optimizer}
+
+
+def _scale_of(wrapper: Any) -> float:
+    return 1.0 if type(wrapper).__name__ == _BF16 else loss_scale_of(wrapper)
+
+
+def _is_right_on_stock(wrapper: Any) -> bool:
+    """From 0.19.8 these update once, at the step. ZeRO still clips the update, and mixes loss scales in a momentum."""
+    if type(wrapper).__name__ == _BF16:
+        return hasattr(wrapper, "_prepare_muon_updates")
+    offloads = getattr(wrapper, "cpu_offload", False) or getattr(wrapper, "offload_optimizer", False)
+    if not hasattr(wrapper, "_apply_muon_updates_cpu_offload") or wrapper.clip_grad:
+        return False
+    return offloads or (type(wrapper).__name__ == _STAGE3 and not wrapper.dynamic_loss_scale)
+
+
+class _Updates:
+    def __init__(self, wrapper: Any) -> None:
+        groups, found = wrapper.optimizer.param_groups, _PARTITIONS[type(wrapper).__name__](wrapper)
+        self.partitions = {each.master: each for number, each in found if groups[number]["use_muon"]}
+        self._wrapper, self.hook = weakref.ref(wrapper), LastHook(wrapper.optimizer, self._make)
+        self.is_first_step = True
+        setattr(wrapper, MUON_AT_STEP, True)
+
+    def close(self) -> None:
+        self.hook.remove()
+        if (wrapper := self._wrapper()) is not None:
+            delattr(wrapper, MUON_AT_STEP)
+
+    @torch.no_grad()
+    def _make(self, inner: Any) -> None:
+        """The wrappers show the inner optimizer one partition at a time, or all."""
+        wrapper = self._wrapper()
+        for group in inner.param_groups:
+            for master in (master for master in group["params"] if master in self.partitions):
+                self.partitions[master].turn_into_update(group, inner.state[master], _scale_of(wrapper))
+                if self.is_first_step and _is_clipped_on_stock(wrapper, master.grad):
+                    PATCH.changed_results(on_every_rank=False)
+
+
+def _is_clipped_on_stock(wrapper: Any, update: torch.Tensor) -> bool:
+    return bool(wrapper.clip_grad) and float(update.norm()) > wrapper.clip_grad
+
+
+def _is_wrong_on_stock(engine: Engine, updates: _Updates) -> bool:
+    """Apart from clipping, and from changes of the loss scale."""
+    wrapper, kind = engine.optimizer, type(engine.optimizer).__name__
+    if hasattr(wrapper, "_apply_muon_updates_cpu_offload"):
+        return False
+    if kind == _BF16 or _scale_of(wrapper) != 1 or getattr(wrapper, "cpu_offload", False):
+        return True
+    if kind == _STAGE3:
+        return engine.gradient_accumulation_steps() > 1
+    rounds = [each for partition in updates.partitions.values() for each in partition.rounds]
+    if hasattr(wrapper, "_muon_staging_momentum"):  # 0.19.7 keeps the momentum of a partition's last matrix only
+        return any(len(partition.whole_params or ()) > 1 for partition in updates.partitions.values())
+    is_split = any(len(matrix.spans) > 1 for each in rounds for matrix in each)
+    sends_whole = "muon_copy_ranks" in _REDUCE.words() or not wrapper.reduce_scatter
+    return is_split and not sends_whole
+
+
+_REDUCE = Target(f"{OPTIMIZER}.average_tensor")
+_UPDATES = Field(PATCH.id, _Updates, _Updates.close)
+
+
+def take_over(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
+    """Only here: in the middle of a step, the sums may be updates already."""
+    original(engine, *args, **kwargs)
+    wrapper = engine.optimizer
+    is_known = type(wrapper).__name__ in _PARTITIONS and is_muon(wrapper.optimizer)
+    if is_known and not _is_right_on_stock(wrapper):
+        _UPDATES.of(wrapper)
+
+
+def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    wrapper = engine.optimizer
+    updates = _UPDATES.get(wrapper)
+    if updates is None or not updates.partitions:
+        return original(engine, *args, **kwargs)
+    if updates.is_first_step and _is_wrong_on_stock(engine, updates):
+        PATCH.changed_results(on_every_rank=False)
+    updates.hook.stay_last()
+    scale = _scale_of(wrapper)
+    result = original(engine, *args, **kwargs)
+    if (factor := _scale_of(wrapper) / scale) != 1:
+        for master, partition in updates.partitions.items():
+            partition.follow_scale(wrapper.optimizer.state.get(master, {}), factor)
+        if not updates.is_first_step:
+            PATCH.changed_results()
+    updates.is_first_step &= bool(getattr(wrapper, "overflow", False))
+    return result
+
+
+def keep_gradients(original: Original, zero: Any, tensor_list: Any, *args: Any, **kwargs: Any) -> Any:
+    updates, number = _UPDATES.get(zero), kwargs["param_group_idx"]
+    if updates is None:
+        return original(zero, tensor_list, *args, **kwargs)
+    sums, partition = zero.all_grad_tensors.get(number), updates.partitions.get(zero.single_partition_of_fp32_groups[number])
+    if sums and partition is not None:
+        partition.dtype = sums[0].dtype
+    hidden = [param for param in tensor_list if getattr(param, "use_muon", False)]
+    for param in hidden:
+        param.use_muon = False
+    try:
+        return original(zero, tensor_list, *args, **kwargs)
+    finally:
+        for param in hidden:
+            param.use_muon = True
+
+
+def wait_for_step(original: Original, zero: Any, *args: Any, **kwargs: Any) -> None:
+    if _UPDATES.get(zero) is None:
+        original(zero, *args, **kwargs)
+
+
+def allow_offload(original: Original, zero: Any, inner: Any, *args: Any, **kwargs: Any) -> None:
+    """Some releases refuse offload with `reduce_scatter`, and advise to turn that off."""
+    offload = kwargs.get("offload_optimizer_config")
+    if is_muon(inner) and offload is not None and offload.device != "none":
+        kwargs["reduce_scatter"] = False
+    original(zero, inner, *args, **kwargs)
