@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 # An attribute of a tiled layer's parameters. Their hook runs for each tile, and it is false for all but the last.
 TILED = "ds_grad_is_ready"
+# An attribute of an optimizer whose Muon updates zero-muon-update makes at the step, so that its sums stay gradients.
+MUON_AT_STEP = "_gradfix_muon_at_step"
 
 
 class AnyZero(Protocol):
@@ -103,7 +105,8 @@ def offloads(optimizer: Zero) -> bool:
 
 
 def uses_muon(optimizer: AnyZero) -> bool:
-    return "muon" in type(optimizer.optimizer).__name__.lower()
+    """Whether ZeRO turns the sums into Muon updates as soon as a backward pass ends."""
+    return "muon" in type(optimizer.optimizer).__name__.lower() and MUON_AT_STEP not in vars(optimizer)
 
 
 def has_compact_sums(optimizer: Zero, param: torch.Tensor) -> bool:

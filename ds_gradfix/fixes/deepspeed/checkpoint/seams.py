@@ -5,6 +5,16 @@ from ..engine.seams import ENGINE
 
 LOAD = Seam(
     f"{ENGINE}.load_checkpoint",
-    order=("zero-stage3-diverging-ranks", "zero-cleared-gradients", "engine-written-weights", "engine-bf16-resume"),
+    order=("zero-stage3-diverging-ranks", "zero-cleared-gradients", "engine-written-weights"),
 )
-LOAD_PARTITIONS = Seam(f"{ENGINE}._load_zero_checkpoint")
+LOAD_PARTITIONS = Seam(f"{ENGINE}._load_zero_checkpoint", order=("engine-bf16-resume", "engine-expert-resume"))
+
+LOAD_MODEL = Seam(
+    f"{ENGINE}._load_checkpoint",
+    order=("engine-bf16-resume", "engine-bf16-optimizer-resume", "zero-stage3-resume", "zero-stage3-secondary-weights"),
+)
+SAVE_MODEL = Seam(f"{ENGINE}._save_checkpoint")
+PICK_MODEL_FILE = Seam("deepspeed.runtime.state_dict_factory:SDLoaderBase.load")
+JOIN_PARTITIONS = Seam("deepspeed.runtime.engine:get_fp32_state_dict_from_zero_checkpoint", aliased=False)
+REFRESH_BF16 = Seam("deepspeed.runtime.bf16_optimizer:BF16_Optimizer._restore_from_bit16_weights")
+PARTITION = Seam("deepspeed.runtime.zero.partition_parameters:Init._partition")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from operator import attrgetter
-from typing import Any, Iterator, NamedTuple
+from typing import Any, ClassVar, Iterator, NamedTuple
 
 import torch
 
@@ -30,7 +30,7 @@ def _changed(params: list[Any], old: list[int], new: list[int]) -> set[int]:
 
 
 class Watch:
-    _all: weakref.WeakSet[Watch] = weakref.WeakSet()
+    _all: ClassVar[weakref.WeakSet[Watch]] = weakref.WeakSet()
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._params = optimizers.parameters()

@@ -40,6 +40,7 @@ class _Updates:
         self.partitions = {each.master: each for number, each in found if groups[number]["use_muon"]}
         self._wrapper, self.hook = weakref.ref(wrapper), LastHook(wrapper.optimizer, self._make)
         self.is_first_step = True
+        self.scale: float | None = None  # as the engine's step began; under autocast ZeRO shows another within it
         setattr(wrapper, MUON_AT_STEP, True)
 
     def close(self) -> None:
@@ -53,7 +54,7 @@ class _Updates:
         wrapper = self._wrapper()
         for group in inner.param_groups:
             for master in (master for master in group["params"] if master in self.partitions):
-                self.partitions[master].turn_into_update(group, inner.state[master], _scale_of(wrapper))
+                self.partitions[master].turn_into_update(group, inner.state[master], self.scale or _scale_of(wrapper))
                 if self.is_first_step and _is_clipped_on_stock(wrapper, master.grad):
                     PATCH.changed_results(on_every_rank=False)
 
@@ -100,8 +101,11 @@ def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if updates.is_first_step and _is_wrong_on_stock(engine, updates):
         PATCH.changed_results(on_every_rank=False)
     updates.hook.stay_last()
-    scale = _scale_of(wrapper)
-    result = original(engine, *args, **kwargs)
+    scale = updates.scale = _scale_of(wrapper)
+    try:
+        result = original(engine, *args, **kwargs)
+    finally:
+        updates.scale = None
     if (factor := _scale_of(wrapper) / scale) != 1:
         for master, partition in updates.partitions.items():
             partition.follow_scale(wrapper.optimizer.state.get(master, {}), factor)
@@ -115,7 +119,10 @@ def keep_gradients(original: Original, zero: Any, tensor_list: Any, *args: Any, 
     updates, number = _UPDATES.get(zero), kwargs["param_group_idx"]
     if updates is None:
         return original(zero, tensor_list, *args, **kwargs)
-    sums, partition = zero.all_grad_tensors.get(number), updates.partitions.get(zero.single_partition_of_fp32_groups[number])
+    sums, partition = (
+        zero.all_grad_tensors.get(number),
+        updates.partitions.get(zero.single_partition_of_fp32_groups[number]),
+    )
     if sums and partition is not None:
         partition.dtype = sums[0].dtype
     hidden = [param for param in tensor_list if getattr(param, "use_muon", False)]

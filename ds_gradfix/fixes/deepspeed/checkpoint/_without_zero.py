@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from .....views.checkpoint import SavedEngine
+from ....views.checkpoint import SavedEngine
 
 
 def loads_bf16_without_zero(engine: SavedEngine) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch
+from ....registry import Handler, NotNeeded, Original, Patch
 from . import seams
 
 

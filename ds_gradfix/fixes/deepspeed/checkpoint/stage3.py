@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch
-from .....views.checkpoint import SavedEngine
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.checkpoint import SavedEngine
 from . import seams
 
 _TAG: ContextVar[str | None] = ContextVar("tag", default=None)  # of the load that is running

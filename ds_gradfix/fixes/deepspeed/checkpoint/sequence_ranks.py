@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch, Target
+from ....registry import Handler, NotNeeded, Original, Patch, Target
 from . import seams
 
 _RANK_IN_SEQUENCE = Target("deepspeed.runtime.sequence_parallel.parallel_state_sp:get_model_parallel_rank")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch
-from .....views.checkpoint import SavedEngine, restores_optimizer
-from .....views.optimizers import as_fp16_wrapper
-from ..seams import LOAD_PARTITIONS
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.checkpoint import SavedEngine, restores_optimizer
+from ....views.optimizers import as_fp16_wrapper
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
 
@@ -76,7 +75,7 @@ PATCH = Patch(
     only_if="the script calls engine.load_checkpoint",
     probe=_probe,
     handlers=(
-        Handler(LOAD_PARTITIONS, _skip_partitions),
+        Handler(seams.LOAD_PARTITIONS, _skip_partitions),
         Handler(seams.SAVE_MODEL, _save_state),
         Handler(seams.LOAD_MODEL, _load_state),
     ),

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch, Target
-from .....views.checkpoint import SavedEngine
-from ...engine.seams import ENGINE
-from ..seams import LOAD_PARTITIONS
+from ....registry import Handler, NotNeeded, Original, Patch, Target
+from ....views.checkpoint import SavedEngine
+from ..engine.seams import ENGINE
+from . import seams
 
 
 def _probe() -> None:
@@ -16,7 +16,7 @@ def _probe() -> None:
     if save.words() & {"seq_dp_world_size", "_common_checkpoint_state"}:
         raise NotNeeded("the checkpoint counts the sequence-parallel ranks")
     save.expect(uses=["dp_world_size"])
-    LOAD_PARTITIONS.expect(starts_with=["self", "load_dir", "tag"], uses=["seq_dp_world_size"])
+    seams.LOAD_PARTITIONS.expect(starts_with=["self", "load_dir", "tag"], uses=["seq_dp_world_size"])
 
 
 def _count_partitions(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
@@ -38,5 +38,5 @@ PATCH = Patch(
     configs=({"zero_stage": (1, 2)},),
     only_if="the model has experts, the job is sequence-parallel, and the script calls engine.load_checkpoint",
     probe=_probe,
-    handlers=(Handler(LOAD_PARTITIONS, _count_partitions),),
+    handlers=(Handler(seams.LOAD_PARTITIONS, _count_partitions),),
 )

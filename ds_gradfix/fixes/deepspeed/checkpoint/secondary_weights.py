@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
-from .....registry import Handler, Original, Patch
-from .....views.checkpoint import SavedEngine
+from ....registry import Handler, Original, Patch
+from ....views.checkpoint import SavedEngine
 from . import seams
 
 

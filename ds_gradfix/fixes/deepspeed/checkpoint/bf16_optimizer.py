@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch
-from .....views.checkpoint import SavedEngine, restores_optimizer
-from .....views.optimizers import as_bf16_optimizer
-from ..seams import LOAD
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.checkpoint import SavedEngine, restores_optimizer
+from ....views.optimizers import as_bf16_optimizer
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
 
 
 def _probe() -> None:
-    LOAD.expect(uses=["_load_checkpoint", "_load_zero_checkpoint"])
-    if LOAD.words() & {"bfloat16_enabled", "BF16_Optimizer"}:
+    seams.LOAD.expect(uses=["_load_checkpoint", "_load_zero_checkpoint"])
+    if seams.LOAD.words() & {"bfloat16_enabled", "BF16_Optimizer"}:
         raise NotNeeded("a bf16 job loads its partitions with or without ZeRO")
     seams.LOAD_MODEL.expect(starts_with=["self", "load_dir", "tag"], takes=["load_optimizer_states"])
 

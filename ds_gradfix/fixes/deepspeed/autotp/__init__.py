@@ -1,0 +1,1 @@
+"""DeepSpeed's automatic tensor parallelism."""

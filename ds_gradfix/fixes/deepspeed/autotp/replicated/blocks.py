@@ -1,0 +1,111 @@
+"""Watch the blocks that hold replicated weights, and hang a sum on those weights that need one."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import torch
+import torch.distributed as dist
+from deepspeed.module_inject import layers
+from torch import nn
+
+from ..... import log
+from .....registry import Field, Original
+from .....views.engine import Engine
+from ...engine.lifetime import HANDSHAKE
+from . import PATCH
+from .region import region_before
+
+_ROWS = tuple(getattr(layers, name) for name in ("LinearAllreduce", "SubParamLinearAllreduce") if hasattr(layers, name))
+_COLUMNS = tuple(getattr(layers, name) for name in ("LinearLayer", "SubParamLinearLayer") if hasattr(layers, name))
+_SAME = 0.01  # the relative difference up to which the ranks' gradients are copies of one another
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+class _Sum:
+    """A gradient hook. DeepSpeed or the script may have hung a sum there already, which the first gradient shows."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._is_partial: bool | None = None
+
+    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or self._is_partial is False:
+            return None
+        if self._is_partial is None:
+            HANDSHAKE.confirm(self._group)
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self._group)
+        if self._is_partial is None:
+            self._is_partial = self._differs_by_rank(gradient.float(), total.float())
+            if self._is_partial:
+                PATCH.changed_results()
+        return None if self._is_partial is False else total
+
+    def _differs_by_rank(self, own: torch.Tensor, total: torch.Tensor) -> bool | None:
+        """None if a gradient of zeros, or one that has overflowed, cannot tell."""
+        sizes = torch.stack([(own * dist.get_world_size(self._group) - total).norm(), total.norm()])
+        dist.all_reduce(sizes, group=self._group)
+        difference, size = sizes.tolist()
+        return difference > _SAME * size if 0 < difference + size < float("inf") else None
+
+
+class _Hooks:
+    def __init__(self, module: nn.Module) -> None:
+        self.handles: list[Any] = []
+        self.summed: set[int] = set()
+        for name, block, row in _blocks(module):
+            replicated = [param for param in block.parameters() if not getattr(param, "tensor_model_parallel", False)]
+            if replicated:
+                self.handles.append(row.register_forward_pre_hook(_Look(self, name, replicated)))
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+
+class _Look:
+    """A hook before a row-parallel layer. It reads the graph once, and again if other weights become trainable."""
+
+    def __init__(self, hooks: _Hooks, name: str, replicated: list[nn.Parameter]) -> None:
+        self._hooks, self._name, self._unread = hooks, name, replicated
+
+    def __call__(self, row: Any, inputs: tuple[Any, ...]) -> None:
+        if _is_compiling() or not self._unread or not inputs or inputs[0].grad_fn is None:
+            return
+        trainable = {id(param) for param in self._unread if param.requires_grad}
+        if not trainable:
+            return
+        self._unread = [param for param in self._unread if not param.requires_grad]
+        region = region_before(inputs[0])
+        for param in region.inside:
+            if id(param) in trainable - self._hooks.summed:
+                self._hooks.summed.add(id(param))
+                self._hooks.handles.append(param.register_hook(_Sum(row.mp_group)))
+        if region.leaks and log.is_first_to_say(f"{PATCH.id}/leak"):
+            log.say(
+                f"in {self._name}, a replicated path bypasses the column-parallel layers, as a shared key does. AutoTP "
+                "does not sum its gradient, so earlier layers get wrong gradients. Train this model without AutoTP."
+            )
+
+
+def _blocks(root: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each row-parallel layer with the smallest module that also holds a column-parallel one."""
+    modules = dict(root.named_modules())
+    for name, row in modules.items():
+        is_split = isinstance(row, _ROWS) and row.mp_group is not None and dist.get_world_size(row.mp_group) > 1
+        # An output head cuts its shard out of a replicated input.
+        while name and is_split and not isinstance(row, layers.LmHeadLinearAllreduce):
+            name = name.rpartition(".")[0]
+            if any(isinstance(module, _COLUMNS) for module in modules[name].modules()):
+                yield name or "the model", modules[name], row
+                break
+
+
+_HOOKS = Field(PATCH.id, _Hooks, _Hooks.remove)  # on the model, which may outlive an engine
+
+
+def watch_blocks(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
+    original(engine, *args, **kwargs)
+    if engine.mpu is not None and engine.basic_optimizer is not None:
+        _HOOKS.of(engine.module)

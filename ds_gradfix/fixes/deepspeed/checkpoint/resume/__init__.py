@@ -1,1 +1,0 @@
-"""What a load restores, and from which files."""
