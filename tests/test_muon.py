@@ -1,7 +1,6 @@
 """Muon under each of DeepSpeed's wrappers: its updates, the bits of jobs that were right, and its checkpoints."""
 
 import functools
-from dataclasses import replace
 
 import pytest
 import torch
@@ -118,13 +117,12 @@ def test_a_checkpoint_that_adam_trained_under_zero_init_is_named(tmp_path):
     assert run_fixture(DEEPSPEED, refused).result == "refused"
 
 
-@pytest.mark.parametrize("config", [{}, FP32_SUMS], ids=["plain", "bf16_optimizer"])
-def test_the_check_has_no_doubt(config):
+def test_the_check_sees_the_gradients_before_they_become_updates():
     def work(device):
-        job = replace(JOBS["fp16_without_zero"][0], config=config)
+        job = MuonJob()
         engine = job.start(device)
         check = ds_gradfix.check(engine, steps=2)
         job.train(engine, range(2))
         return check.finish(), check.verdict
 
-    assert on_ranks(DEEPSPEED, work, 1) == [([], "right")]
+    assert on_ranks(DEEPSPEED, work, 1) == [([], "match")]

@@ -21,7 +21,7 @@ JOBS = {
     "fp16": Resumed(STATIC_SCALE),
     "bf16": Resumed(BF16),
     "bf16_experts": Resumed(BF16, model=r.RampsWithExperts),
-    "bf16_optimizer": Resumed(r.BF16_OPTIMIZER),
+    "bf16_optimizer": Resumed(BF16, is_pipeline=True),
     "zero2_offload": Resumed({**BF16, **zero(2, offload=True)}),
     "zero3": Resumed({**BF16, **r.ZERO3}, frozen=True),
 }

@@ -43,11 +43,11 @@ def _was_partitioned(folder: str, tag: str) -> bool:
 
 PATCH = Patch(
     id="engine-bf16-optimizer-resume",
-    fault="without ZeRO, a bf16 pipeline, or bf16 with an fp32 grad_accum_dtype, cannot load its optimizer's state",
+    fault="a bf16 pipeline without ZeRO crashes when it loads a checkpoint, or loads no optimizer state",
     affected=">=0.18.0",
     changes_numbers="BF16_Optimizer without ZeRO goes on from the weights and moments of a loaded checkpoint",
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),
-    only_if="the script calls engine.load_checkpoint, and has a pipeline or sets grad_accum_dtype to fp32",
+    only_if="the model is a PipelineModule, and the script calls engine.load_checkpoint",
     probe=_probe,
     handlers=(Handler(seams.LOAD_MODEL, _load_partitions),),
 )
