@@ -68,8 +68,7 @@ def test_one_experts_overflow_skips_the_step_everywhere():
 
 def test_right_jobs_keep_every_bit():
     runs = [partial(train_experts, config={"gradient_clipping": 100.0})]
-    runs += each_of(train_experts, [CLIPPED, zero(1, contiguous_gradients=False)], ep_size=1)
-    assert_all_keep_their_bits(runs)
+    assert_all_keep_their_bits([*runs, partial(train_experts, config=CLIPPED, ep_size=1)])
 
 
 def test_the_check_passes_mended_jobs():

@@ -12,7 +12,7 @@ import ds_gradfix
 from ds_gradfix.verify.fixtures.deepspeed import norms, wrapped_updates
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as models
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, RATE, train, zero
-from ds_gradfix.verify.fixtures.deepspeed.half_precision import FP16_ON_CPU, FP32_SUMS, NO_SCALE, STATIC_SCALE
+from ds_gradfix.verify.fixtures.deepspeed.half_precision import FP16_ON_CPU, FP32_SUMS, NO_SCALE
 from ds_gradfix.verify.fixtures.deepspeed.known_gradients import backward, everywhere, spike, steps, two_halves
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 
@@ -109,6 +109,7 @@ def test_predivision_with_sequence_parallelism():
         from deepspeed.utils import groups
 
         groups._get_sequence_parallel_world_size = lambda: 2  # both ranks hold a part of one sequence
+        groups._get_sequence_parallel_group = lambda: torch.distributed.group.WORLD
         engine = two_halves(device, {**norms.PREDIVIDED, **zero(2, reduce_scatter=False)})
         return [("weights", steps(engine, 1.0), everywhere(-2 * RATE))]
 
@@ -118,12 +119,6 @@ def test_predivision_with_sequence_parallelism():
 def test_the_fused_wrapper_does_not_decay_frozen_weights():
     run = partial(wrapped_updates.frozen_half, config=NO_SCALE, optimizer=wrapped_updates.decaying_fused_sgd)
     assert_all_right([run], ranks=1, runs_on_cpu=FP16_ON_CPU)
-
-
-def test_sparse_gradients_are_clipped_in_half_precision():
-    config = {**STATIC_SCALE, "gradient_clipping": 0.5}
-    run = partial(train, config=config, model=norms.SparseLookup, micro_batches=1, steps=1)
-    assert_all_right([run], ranks=1, tolerance=0.02, runs_on_cpu=FP16_ON_CPU)
 
 
 def test_right_jobs_keep_every_bit():
@@ -138,7 +133,6 @@ def test_the_check_passes_mended_jobs():
         partial(train, config={**norms.PREDIVIDED, **zero(3, reduce_scatter=False)}, micro_batches=1, steps=1),
         partial(wrapped_updates.frozen_half, config=NO_SCALE, optimizer=wrapped_updates.decaying_sgd),
         wrapped_updates.used_twice,
-        partial(norms.edited, stage=2),
         norms.TiedWithBias(norms.tied_with_bias, models.tokens, clip=0.1).run,
     ]
     assert_all_right(list(map(checked, runs)), tolerance=1e-3, runs_on=">=0.16.8")

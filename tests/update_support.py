@@ -55,7 +55,7 @@ def checked(run):
             rows = run(device)
         finally:
             deepspeed.initialize = initialize
-        assert all(check.report.ok for check in checks), [str(check.report) for check in checks]
+        assert all(check.verdict == "match" for check in checks), [str(check) for check in checks]
         return rows
 
     return run_and_check

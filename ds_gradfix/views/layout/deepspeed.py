@@ -40,7 +40,8 @@ def layout_of(engine: Any, optimizers: Optimizers) -> Layout:
     placed = list(_place(engine, optimizers))
     parameters = [each.parameter for each in placed]
     data_ranks = dist.get_world_size(engine.seq_data_parallel_group) / engine.sequence_parallel_size
-    gathers_exactly = not _is_on(engine, "zero_quantized_weights")
+    # Both make ZeRO-3 gather the weights in a lower precision than it keeps them in.
+    gathers_exactly = not (_is_on(engine, "zero_quantized_weights") or _is_on(engine, "torch_autocast_enabled"))
 
     def outside_the_optimizer() -> list[Holding]:
         held = set(map(id, optimizers.parameters()))
@@ -100,7 +101,8 @@ def _dtypes(engine: Any, optimizers: Optimizers) -> Iterator[torch.dtype]:
     yield engine.communication_data_type
     for parameter in optimizers.parameters():
         yield parameter.dtype
-        yield getattr(parameter, "comm_dtype", parameter.dtype)  # set by torch_autocast
+        for name in ("comm_dtype", "autocast_dtype"):  # set by torch_autocast; the latter before 0.17.6
+            yield getattr(parameter, name, parameter.dtype)
 
 
 def _weights(gathers_exactly: bool, parameter: Any) -> Holding:

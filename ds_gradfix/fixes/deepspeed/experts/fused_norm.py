@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.updates import FusedWrapper
+from ..norms.seams import FUSED_UNSCALE
 from ..precision.seams import FUSED_STEP
 from . import seams
 
@@ -31,9 +33,15 @@ def _of_gradients(
     gradients = {
         name: [each if each.grad is None else each.grad for each in tensors] for name, tensors in expert_tensors.items()
     }
-    if any(each.grad is not None for tensors in expert_tensors.values() for each in tensors):
-        PATCH.changed_results()
     return original(non_expert_norm, mpu, gradients, norm_type)
+
+
+def _report(original: Original, wrapper: FusedWrapper, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.clip_grad > 0:
+        PATCH.changed_results()
+    else:
+        PATCH.acted()
+    return original(wrapper, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -46,5 +54,8 @@ PATCH = Patch(
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,), "clipping": (True,)},),
     only_if='the model has a deepspeed.moe layer, and the optimizer is FusedAdam, which "Adam" in the config chooses',
     probe=_probe,
-    handlers=(Handler(seams.NORM, _of_gradients),),
+    handlers=(
+        Handler(seams.NORM, _of_gradients),
+        Handler(FUSED_UNSCALE, _report, concerns=lambda wrapper: wrapper.has_moe_layers),
+    ),
 )

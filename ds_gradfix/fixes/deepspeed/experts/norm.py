@@ -17,7 +17,8 @@ def expert_groups() -> dict[str, Any]:
 
 
 def experts_among(parameters: Iterable[Any]) -> list[Any]:
-    return [each for each in parameters if not getattr(each, "allreduce", True) and each.group_name in expert_groups()]
+    marked = [each for each in parameters if not getattr(each, "allreduce", True)]
+    return [each for each in marked if getattr(each, "group_name", None) in expert_groups()]
 
 
 def share_of_norm(experts: list[Any], mpu: Any, order: float = 2) -> torch.Tensor:

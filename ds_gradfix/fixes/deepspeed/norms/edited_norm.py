@@ -28,9 +28,13 @@ def _store(optimizer: ZeroUpdate, param: torch.Tensor, gradient: torch.Tensor) -
     number = optimizer.get_param_id(param)
     old = float(optimizer.norm_for_param_grads.get(number, 0))
     new = torch.stack([part.double().norm() for part in gradient.split(_PART)]).norm()
-    if not math.isclose(old, new, rel_tol=1e-6):  # otherwise the job keeps its bits
-        optimizer.norm_for_param_grads[number] = new
+    if math.isclose(old, new, rel_tol=1e-6):  # the script has set what was there, and the job keeps its bits
+        return
+    optimizer.norm_for_param_grads[number] = new
+    if optimizer.clip_grad > 0:
         PATCH.changed_results(on_every_rank=False)
+    else:
+        PATCH.acted()
 
 
 def _note_edit(original: Original, param: Any, *args: Any, **kwargs: Any) -> Any:

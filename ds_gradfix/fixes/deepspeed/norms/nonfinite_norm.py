@@ -6,7 +6,6 @@ skipping a step of fp16.
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -42,14 +41,16 @@ def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:
     return getattr(optimizer, "torch_autocast_gradscaler", None) is not None
 
 
-def _judge(optimizer: ZeroUpdate, norm: torch.Tensor) -> None:
+def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> None:
     optimizer.overflow = not math.isfinite(norm)
     if optimizer.overflow:
-        optimizer._global_grad_norm = math.inf
-        _SKIPPED.set(optimizer, weakref.ref(optimizer))
+        _note_skip(optimizer)
         PATCH.changed_results()
-    else:
-        _SKIPPED.drop(optimizer)
+
+
+def _note_skip(optimizer: ZeroUpdate) -> None:
+    optimizer._global_grad_norm = math.inf
+    _SKIPPED.of(optimizer)
 
 
 def _forget_skip(reference: weakref.ref[ZeroUpdate]) -> None:
@@ -59,10 +60,11 @@ def _forget_skip(reference: weakref.ref[ZeroUpdate]) -> None:
 
 
 def _step(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+    _SKIPPED.drop(optimizer)
     if getattr(optimizer, "check_grad_overflow", False):
         result = original(optimizer, *args, **kwargs)
         if optimizer.overflow:
-            optimizer._global_grad_norm = math.inf
+            _note_skip(optimizer)
         return result
     if getattr(optimizer, "compute_grad_norm", True) and not _has_grad_scaler(optimizer):
         _judge(optimizer, _EARLY_NORM.set(optimizer, optimizer.scaled_global_norm()))
@@ -89,10 +91,11 @@ def _unmarked(norm: Any) -> Any:
 
 
 def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwargs: Any) -> Any:
+    _SKIPPED.drop(optimizer)
     _EARLY_NORM.drop(optimizer)
     if not _has_grad_scaler(optimizer):
         norms = optimizer._get_norm_groups()
-        _judge(optimizer, functools.reduce(lambda total, norm: total.hypot(norm), norms))
+        _judge(optimizer, sum(norms))
         if not optimizer.overflow:
             _EARLY_NORM.set(optimizer, norms)
     return original(optimizer, *args, **kwargs)
@@ -137,4 +140,4 @@ PATCH = Patch(
     ),
 )
 _EARLY_NORM: Field[Any] = Field(PATCH.id, lambda optimizer: None)  # until the step asks for it
-_SKIPPED: Field[Any] = Field(PATCH.id, weakref.ref, _forget_skip)
+_SKIPPED: Field[Any] = Field(PATCH.id, weakref.ref, _forget_skip)  # dropping it lowers the flag

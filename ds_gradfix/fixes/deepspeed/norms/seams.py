@@ -24,5 +24,5 @@ STAGE3_SET_GRADIENT = Seam(f"{_STAGE3}.set_fp32_grad_for_param")
 STAGE3_SET_LOCAL_GRADIENT = Seam(f"{_STAGE3}.set_local_grad_for_param")
 STAGE3_UPDATE_GRADIENTS = Seam(f"{_STAGE3}.update_fp32_grad_for_param_vectorized", optional=True)
 
-FUSED_UNSCALE = Seam(f"{FUSED}.unscale_and_clip_grads")
+FUSED_UNSCALE = Seam(f"{FUSED}.unscale_and_clip_grads", order=("engine-bf16-fused-skip", "engine-fused-expert-norm"))
 PIPELINE_STEP = Seam(f"{PIPELINE}._exec_optimizer_step")

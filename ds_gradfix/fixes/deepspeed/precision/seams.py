@@ -21,7 +21,13 @@ UNFUSED_CREATE_STATE = Seam(f"{UNFUSED}.initialize_optimizer_states", optional=T
 # The norm must be whole before anyone reports it.
 UNFUSED_UNSCALE = Seam(
     f"{UNFUSED}.unscale_and_clip_grads",
-    order=("engine-unfused-expert-norm", "pipeline-fp16-clip", "engine-fp16-loss-scale", "engine-frozen-decay"),
+    order=(
+        "engine-unfused-expert-norm",
+        "pipeline-fp16-clip",
+        "engine-fp16-loss-scale",
+        "engine-frozen-decay",
+        "engine-sparse-unscale",
+    ),
 )
 UNFUSED_LOAD = Seam(f"{UNFUSED}.load_state_dict")
 
