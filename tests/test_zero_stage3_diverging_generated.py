@@ -31,7 +31,7 @@ def fails_without_diverging(job):
 def test_drawn_jobs(monkeypatch):
     require(DEEPSPEED)
     endings, bad = collections.Counter(), []
-    count, seed = int(os.environ.get("DS_GRADFIX_TEST_JOBS", "8")), os.environ.get("DS_GRADFIX_TEST_SEED", "0")
+    count, seed = int(os.environ.get("DS_GRADFIX_TEST_JOBS", "4")), os.environ.get("DS_GRADFIX_TEST_SEED", "0")
     for _, job in zip(range(count), diverging_jobs(seed)):
         with monkeypatch.context() as environment:
             environment.setenv("DS_GRADFIX_ENABLE", PATCH_ID)

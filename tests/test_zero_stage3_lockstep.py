@@ -18,6 +18,7 @@ def test_a_module_that_one_rank_skips_from_the_start(config):
         2,
         DIVERGED,
         "branches.b.weight",
+        '"enable": ["zero-stage3-diverging-ranks"]',
         "set_z3_leaf_modules, which is safe only if",
         route=lambda b: "ab"[: 2 - b.rank],
     )
