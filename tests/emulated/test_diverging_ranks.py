@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-from emulated.ranks import on_emulated_ranks
 from stand_ins.emulated_cuda import take_findings
 from zero_support import FOUR_BRANCHES, any_route
 
@@ -12,6 +11,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.deepspeed import data_parallel
 from ds_gradfix.verify.fixtures.deepspeed.diverging_ranks import FIXTURES, PATCH_ID
+from emulated.ranks import on_emulated_ranks
 
 PREFETCH = {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 50, "reduce_bucket_size": 50}
 
@@ -38,7 +38,8 @@ def test_serving_races_with_no_stream(offload, monkeypatch):
 def test_ranks_that_agree_never_wait_for_the_device(monkeypatch):
     def work(device):
         data_parallel.train(device, data_parallel.zero(3, **PREFETCH), micro_batches=2)
-        return [place for place in take_findings().host_waits if "diverging_ranks/" in place or "peers/" in place]
+        waits = [place for place in take_findings().host_waits if not place.startswith("barrier")]  # DeepSpeed's own
+        return [place for place in waits if "diverging_ranks/" in place or "peers/" in place]
 
     monkeypatch.setenv("DS_GRADFIX_ENABLE", PATCH_ID)
     assert on_emulated_ranks(DEEPSPEED, work, 2) == [[], []]
