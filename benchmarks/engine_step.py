@@ -3,6 +3,9 @@
 A patched engine and two stock ones take turns on the same gloo ranks, so that a change in the machine's speed hits them
 alike. A ratio is the median over all rounds. The second stock engine is a control: its ratio shows the noise.
 
+Two jobs enable zero-stage3-diverging-ranks. In `zero3_serving` the ranks agree. In `zero3_diverged` only rank 0 of the
+patched engine runs the first layer, while every rank of the stock ones does, as it would on a dummy input.
+
 The check's columns come from two patched engines that take turns in the same way, one of them under `ds_gradfix.check`.
 """
 
@@ -35,6 +38,8 @@ JOBS = {
     "zero2_offload": zero(2, offload=True, **SIZES),
     "zero3": zero(3, stage3_param_persistence_threshold=1000, **SIZES),
 }
+SERVING = ("zero3_serving", "zero3_diverged")
+JOBS.update(dict.fromkeys(SERVING, JOBS["zero3"]))
 
 
 class Encoder(torch.nn.Module):
@@ -42,19 +47,24 @@ class Encoder(torch.nn.Module):
         super().__init__()
         layer = functools.partial(torch.nn.TransformerEncoderLayer, width, 4, 4 * width, dropout=0.0, batch_first=True)
         self.layers = torch.nn.Sequential(*(layer() for _ in range(layers)))
+        self.skips_first = False
 
     def forward(self, x):
-        return (self.layers(x) - x.flip(1)).square().mean()
+        layers = self.layers[1:] if self.skips_first else self.layers
+        return (layers(x) - x.flip(1)).square().mean()
 
 
-def switch_to(contender):
-    ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
+def switch_to(contender, job):
+    enable = ["zero-stage3-diverging-ranks"] if job in SERVING else []
+    ds_gradfix.apply(enable=enable) if contender == "patched" else ds_gradfix.revert()
 
 
-def new_engine(config, options):
+def new_engine(contender, job, options):
+    switch_to(contender, job)
     torch.manual_seed(0)
     model = Encoder(options.layers, options.width)
-    return start_engine(model, {**config, "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW)
+    model.skips_first = (contender, job) == ("patched", "zero3_diverged") and torch.distributed.get_rank() > 0
+    return start_engine(model, {**JOBS[job], "gradient_accumulation_steps": ACCUMULATION}, torch.optim.AdamW)
 
 
 def new_batches(options):
@@ -71,27 +81,37 @@ def step_seconds(engine, batches):
     return time.perf_counter() - started
 
 
-def take_turns(config, options, order, device):
+def take_turns(job, options, order, device):
     """Each contender's step time in each round, and whether all end with the same weights."""
     engines, seconds = {}, {contender: [] for contender in order}
     for contender in order:
-        switch_to(contender)
-        engines[contender] = new_engine(config, options)
+        engines[contender] = new_engine(contender, job, options)
     batches = new_batches(options)
     for _ in range(options.rounds):
         for contender, engine in engines.items():
-            switch_to(contender)
+            switch_to(contender, job)
             seconds[contender].append(min(step_seconds(engine, batches) for _ in range(STEPS)))
     weights = set()
     for contender, engine in engines.items():
-        switch_to(contender)
+        switch_to(contender, job)
         weights.add(b"".join(weight.numpy().tobytes() for weight in weights_of(engine)))
     return seconds, len(weights) == 1
 
 
-def check_in_turns(config, options, order, device):
+def rounds_a_step(job, options, device):
+    """Of zero-stage3-diverging-ranks, once DeepSpeed has recorded the order of modules."""
+    engine, batches, counts = new_engine("patched", job, options), new_batches(options), []
+    from ds_gradfix.fixes.deepspeed.stage3.diverging_ranks.team import current_team
+
+    for _ in range(4):
+        step_seconds(engine, batches)
+        counts.append(current_team().channel.rounds)
+    return counts[-1] - counts[-2] - 1  # the last is for the benchmark's barrier
+
+
+def check_in_turns(job, options, order, device):
     """For each round: a checked step, the first (with set-up and audit), and one between, as ratios to unchecked."""
-    engines, batches, ratios = {name: new_engine(config, options) for name in order}, new_batches(options), []
+    engines, batches, ratios = {name: new_engine("patched", job, options) for name in order}, new_batches(options), []
     for _ in range(max(1, options.rounds // 2)):
         seconds = {}
         for name, engine in engines.items():
@@ -113,7 +133,7 @@ def check_columns(name, options):
         ratios
         for order in itertools.permutations(("plain", "checked"))
         for ratios in on_ranks(
-            DEEPSPEED, functools.partial(check_in_turns, JOBS[name], options, order), options.ranks, limit=600
+            DEEPSPEED, functools.partial(check_in_turns, name, options, order), options.ranks, limit=600
         )[0]
     ]
     return " | ".join(f"{statistics.median(column):.3f}" for column in zip(*rounds))
@@ -122,12 +142,15 @@ def check_columns(name, options):
 def patch_columns(name, options):
     # New ranks for each order, since an engine's place in memory and in the round both bias its time.
     runs = [
-        on_ranks(DEEPSPEED, functools.partial(take_turns, JOBS[name], options, order), options.ranks, limit=600)[0]
+        on_ranks(DEEPSPEED, functools.partial(take_turns, name, options, order), options.ranks, limit=600)[0]
         for order in itertools.permutations(CONTENDERS)
     ]
     stock, *others = ([step for seconds, _ in runs for step in seconds[contender]] for contender in CONTENDERS)
     ratios = " | ".join(f"{statistics.median(map(operator.truediv, other, stock)):.3f}" for other in others)
     weights = "bit-identical" if all(same for _, same in runs) else "differ: a patch corrects this job"
+    if name in SERVING:
+        rounds = on_ranks(DEEPSPEED, functools.partial(rounds_a_step, name, options), options.ranks, limit=600)[0]
+        weights = f"{'differ, as the routes do' if name == 'zero3_diverged' else weights}; {rounds} rounds a step"
     return f"{1000 * statistics.median(stock):.0f} ms | {ratios} | {weights}"
 
 

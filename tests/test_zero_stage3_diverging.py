@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from check_support import require_check
 from diverging_support import SHARDED, Pair, enabled, on_two_ranks  # noqa: F401
-from support import state_of
-from zero_support import FOUR_BRANCHES, any_route, assert_matches, assert_no_bit_changes, two_groups
+from support import assert_right, state_of
+from zero_support import FOUR_BRANCHES, any_route, assert_matches, fixture_for, two_groups
 
 import ds_gradfix
 from ds_gradfix import State
@@ -18,7 +18,7 @@ from ds_gradfix.verify.fixtures.deepspeed import data_parallel
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, HALF_TOLERANCE, Net, train, trainer_loop, zero
 from ds_gradfix.verify.fixtures.deepspeed.diverging_ranks import FIXTURES, PATCH_ID
 from ds_gradfix.verify.fixtures.deepspeed.zero import Checkpointed
-from ds_gradfix.verify.trial import on_ranks
+from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
 pytestmark = pytest.mark.usefixtures("enabled")
 PREFETCH = zero(3, stage3_param_persistence_threshold=0, stage3_prefetch_bucket_size=50, stage3_max_reuse_distance=100)
@@ -56,8 +56,12 @@ def test_a_weight_that_one_rank_first_reads_late_and_outside_its_module():
     assert_matches(SHARDED, 2, model=ReadsWeights, route=lambda b: "b" if b == (1, 2, 1) else "a", micro_batches=2)
 
 
-def test_ranks_that_agree_keep_every_bit():
-    assert_no_bit_changes({**PREFETCH, **BF16}, 3, route=lambda b: "abcd", micro_batches=2, tolerance=HALF_TOLERANCE)
+def test_ranks_that_agree_keep_every_bit(monkeypatch):
+    fixture = fixture_for({**PREFETCH, **BF16}, 3, route=lambda b: "abcd", micro_batches=2, tolerance=HALF_TOLERANCE)
+    serving = assert_right(DEEPSPEED, fixture)
+    monkeypatch.delenv("DS_GRADFIX_ENABLE")
+    stock_races = state_of("zero-stage3-gather-wait").state is State.APPLIED
+    assert serving.digests == assert_right(DEEPSPEED, fixture, PATCHED if stock_races else STOCK).digests
 
 
 @pytest.mark.parametrize("offload", [False, True])
