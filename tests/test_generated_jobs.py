@@ -88,6 +88,7 @@ HARD_JOBS = {
         )
         for stage in (0, 1)
     },
+    **{f"leaf_{leaf}": Job(Config(stage=3), Model(leaf=leaf)) for leaf in ("dict", "never called")},
     "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),
@@ -121,13 +122,6 @@ def test_jobs_that_drawing_seldom_reaches(name):
         pytest.skip(f"needs deepspeed {releases}")
     _, patched = assert_no_harm(job)
     assert patched == "right"
-
-
-@pytest.mark.parametrize("leaf", ["dict", "never called"])
-def test_a_leaf_that_would_not_be_trained_is_refused(leaf):
-    if leaf == "dict" and release_is("<0.18.0"):
-        pytest.skip("these releases hook the leaf's inputs")
-    assert assert_no_harm(Job(Config(stage=3), Model(leaf=leaf))) == ("wrong", "error")
 
 
 @pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)

@@ -19,7 +19,6 @@ from torch import nn
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import RATE, start_engine, zero
 from ds_gradfix.verify.fixtures.deepspeed.half_precision import FP32_SUMS, feed, one_weight
 from ds_gradfix.verify.ranks import RanksCrashed
@@ -140,21 +139,6 @@ def test_clearing_a_part_of_a_failed_pass_is_refused():
 
     with pytest.raises(RanksCrashed, match=r"left unfinished.*but not those of stem.weight.*engine.zero_grad"):
         acting(Job(), play)
-
-
-def test_a_gradient_that_zero3_never_reduces_stays_readable_and_stops_the_step():
-    def work(device):
-        from deepspeed.utils import safe_get_full_grad
-
-        script = Script(Job(Config(stage=3), Model(leaf="never called")), folder=None)
-        script.backward(script.loss(0))
-        script.add_to_reference(0)
-        got = safe_get_full_grad(script.engine.module.branches["a"].weight)
-        with pytest.raises(ds_gradfix.GradfixError, match=r"branches.a.weight.*never reduced.*leaf module"):
-            script.engine.step()
-        return compare([("a", got, script.reference.sums[2])]).error
-
-    assert max(run(work)) < 1e-6
 
 
 @pytest.mark.parametrize(

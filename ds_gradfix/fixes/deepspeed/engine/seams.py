@@ -9,7 +9,16 @@ _SETTLE_LAST_PASS = ("zero-failed-backward", "zero-cleared-gradients")
 
 INIT = Seam(
     f"{ENGINE}.__init__",
-    order=("engine-lifetime", "zero-failed-backward", "engine-direct-backward", "zero-stage3-diverging-ranks"),
+    order=(
+        "engine-lifetime",
+        "zero-failed-backward",
+        "engine-direct-backward",
+        "zero-stage3-diverging-ranks",
+        "engine-autotp-replicated",
+        "engine-muon-update",
+        "engine-written-weights",
+        "zero-muon-update",
+    ),
 )
 CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
 DESTROY = Seam(f"{ENGINE}.destroy")
@@ -37,10 +46,29 @@ EPILOGUE = Seam(f"{ENGINE}._backward_epilogue", order=("zero-cleared-gradients",
 REDUCE = Seam(f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
 STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
 TAKE_STEP = Seam(
-    f"{ENGINE}._take_model_step", order=("engine-lifetime", "engine-unscaled-backward", "engine-bf16-zero-grad")
+    f"{ENGINE}._take_model_step",
+    order=(
+        "engine-lifetime",
+        "engine-unscaled-backward",
+        "engine-bf16-zero-grad",
+        "engine-autocast-loss-scale",
+        "engine-autocast-overflow",
+        "engine-muon-update",
+        "engine-thawed-weights",
+        "engine-written-weights",
+        "zero-muon-update",
+    ),
 )
 
 HOOK_OUTPUTS = Seam(f"{_HOOK_MANAGER}.register_hooks_on_outputs")
 # A pass that trains nothing must not reach the hook that runs the prologue.
 MAKE_OUTPUT_HOOK = Seam(f"{_HOOK_MANAGER}._make_backward_hook", order=("engine-autograd-grad", "output-hooks"))
-AUTOGRAD_BACKWARD = Seam("torch.autograd:backward", order=("zero-failed-backward", "engine-direct-backward"))
+AUTOGRAD_BACKWARD = Seam(
+    "torch.autograd:backward",
+    order=(
+        "zero-failed-backward",
+        "engine-direct-backward",
+        "zero-stage3-repeated-gradient",
+        "zero-stage3-retained-graph",
+    ),
+)

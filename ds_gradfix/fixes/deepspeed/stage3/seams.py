@@ -5,22 +5,32 @@ from ....registry import Seam
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
-INIT = Seam(f"{OPTIMIZER}.__init__")
+INIT = Seam(
+    f"{OPTIMIZER}.__init__",
+    order=("zero-stage3-leaf-gradients", "zero-stage3-lockstep", "zero-stage3-repeated-gradient"),
+)
 
-START_PASS = Seam(f"{_COORDINATOR}.reset_step", order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks"))
+START_PASS = Seam(
+    f"{_COORDINATOR}.reset_step",
+    order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks", "zero-stage3-borrowed-weight"),
+)
 ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue")
 GATHER = Seam(
     f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params",
     order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks"),
 )
 # Called just before a module's parameter is gathered on its own, because code outside that module has read it.
-READ_FROM_OUTSIDE = Seam("deepspeed.runtime.zero.parameter_offload:register_external_parameter", aliased=False)
+READ_FROM_OUTSIDE = Seam(
+    "deepspeed.runtime.zero.parameter_offload:register_external_parameter",
+    order=("zero-stage3-diverging-ranks", "zero-stage3-lockstep"),
+    aliased=False,
+)
 GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")
 
 # If the ranks have diverged, that is the cause to name.
 REDUCE = Seam(
     f"{OPTIMIZER}._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
-    order=("zero-stage3-lockstep", "zero-gradient-twice", "zero-stage3-diverging-ranks"),
+    order=("zero-stage3-lockstep", "zero-gradient-twice", "zero-stage3-diverging-ranks", "zero-stage3-bucket-count"),
 )
 KEEP_GRADIENTS = Seam(f"{OPTIMIZER}.partition_grads")
 EPILOGUE = Seam(

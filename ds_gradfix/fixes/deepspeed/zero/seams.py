@@ -26,7 +26,7 @@ EPILOGUE = Seam(
     f"{OPTIMIZER}.independent_gradient_partition_epilogue",
     order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation", "zero-stage1-recount"),
 )
-FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition")
+FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition", order=("zero-many-backwards", "zero-muon-update"))
 KEEP_GRADIENT = Seam(f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-many-backwards", "zero-offload-unused"))
 ADD_ON_HOST = Seam(f"{OPTIMIZER}.async_accumulate_grad_in_cpu_via_gpu")
 RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
@@ -41,6 +41,7 @@ STEP = Seam(
         "zero-offload-unused",
         "zero-stage1-recount",
         "engine-zero-scale-growth",
+        "zero-nonfinite-norm",
     ),
 )
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")
