@@ -8,13 +8,14 @@ import ds_gradfix
 from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.registry.releases import may_hold
 from ds_gradfix.verify.fixture import Fixture
-from ds_gradfix.verify.fixtures.megatron import jobs, layers
+from ds_gradfix.verify.fixtures.megatron import jobs, layers, training
 from ds_gradfix.verify.fixtures.megatron.parallel import (
     BIASED_EXPERTS,
     BOTH_OVERLAPS,
     CONTEXT,
     EXPERT,
     EXPERTS,
+    FIXTURES,
     MULTI_TOKEN,
     OVERLAP_P2P,
     PER_TOKEN,
@@ -26,6 +27,7 @@ from ds_gradfix.verify.fixtures.megatron.parallel import (
     gpt_fixture,
 )
 from ds_gradfix.verify.fixtures.megatron.stages import Stage, plain
+from ds_gradfix.verify.trial import on_ranks
 
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 UNINITIALIZED = {"perform_initialization": False}
@@ -87,6 +89,29 @@ def test_a_job_that_stock_gets_right_keeps_every_bit(fixture):
 @pytest.mark.parametrize("fixture", MENDED, ids=lambda fixture: fixture.name)
 def test_matches_one_rank(fixture):
     assert_right(MEGATRON, fixture)
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt_whole_biased_experts", "gpt_uninitialized", "gpt_multi_token_embedding_rate", "gpt_router_per_token"]
+)
+def test_the_check_does_not_doubt_a_mended_job(name):
+    fixture = next(each for each in [*FIXTURES, *MENDED] if each.name == name)
+    if obstacle := fixture.obstacle(MEGATRON):
+        pytest.skip(obstacle)
+
+    def work(device):
+        build, checks = training.megatron_optimizer, []
+
+        def checked(job, models):
+            optimizer = build(job, models)
+            checks.append(ds_gradfix.check(models, optimizer))
+            return optimizer
+
+        training.megatron_optimizer = checked
+        fixture.run(device)
+        return checks[0].report.verdict, checks[0].report.findings
+
+    assert on_ranks(MEGATRON, work, fixture.ranks) == [("match", [])] * fixture.ranks
 
 
 @pytest.mark.parametrize("stages", [1, 2])
