@@ -62,6 +62,12 @@ def connect(subject: str, ranks: Sequence[int], count: int = 1, group: Any = Non
     return Connection(meeting.store, [])
 
 
+def reachable_address(subject: str, ranks: Sequence[int]) -> tuple[str, Any]:
+    """For plain sockets: this rank's address, or nothing on every rank, and a store. Call it as you would `connect`."""
+    meeting = _Meeting(subject, ranks)
+    return meeting.reachable_address(), meeting.store
+
+
 class _Way(NamedTuple):
     address: str
     interface: str = ""
@@ -70,6 +76,7 @@ class _Way(NamedTuple):
 class _Meeting:
     def __init__(self, subject: str, ranks: Sequence[int]) -> None:
         self._subject, self._ranks = f"{subject} (connection)", list(ranks)
+        self._address = ""  # of the way that has worked
         self._index = self._ranks.index(dist.get_rank())
         self._route = routes.address_towards(routes.master_host(dist.distributed_c10d._get_default_store()))
         is_outward = routes.leaves_this_host(self._route)
@@ -85,8 +92,13 @@ class _Meeting:
             with contextlib.ExitStack() as listening:
                 device = self._try(way, f"way {number}", listening)
                 if self._all_say(device is not None):
+                    self._address = way.address
                     return device
         return None
+
+    def reachable_address(self) -> str:
+        self.reachable_device()
+        return self._address if self._all_say(bool(self._address)) else ""
 
     def gloo_starts_on(self, device: Any) -> bool:
         """On trial, since a group keeps the timeout that it was made with, and ours must end no running job."""

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import array
-import contextlib
-import datetime
 import hashlib
 import json
 import time
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import torch.distributed as dist
 
 from .....errors import PeerError
 from .....log import is_first_to_say, say
-from .....peers import gloo
+from .....peers import tree
 from .....peers.agreement import time_limit
-from .....peers.hosts import HostGroup, integers
-from .....peers.job import job_timeout, ranks_of
+from .....peers.hosts import HostGroup
+from .....peers.job import job_timeout
 from . import PATCH
 from .intents import Intent
 from .whereabouts import Whereabouts
 
 _SECONDS_BEFORE_NOTICE = 30.0
-_LOOKS_PER_TIMEOUT = 5
+_CHECKS_PER_TIMEOUT = 5
 _WORD = 8  # bytes
 _HINT = (
     "A rank serves its peers only in ZeRO-3's own calls and in torch.distributed's collectives over the whole job, so "
@@ -33,13 +31,18 @@ _HINT = (
 
 
 class Channel:
-    """All ranks create it together. Its group is its own, so that no collective of the job can pair with a round."""
+    """All ranks create it together."""
 
     def __init__(self, device: torch.device, in_words: Callable[[Intent], str]) -> None:
-        self._connection = gloo.connect(PATCH.id, ranks_of(None))
-        self._hosts = HostGroup(None, device, self._connection)
-        self._whereabouts = Whereabouts(self._connection.store, in_words)
+        self._tree, store = tree.connect(PATCH.id)
+        self._device, self._whereabouts = device, Whereabouts(store, in_words)
         self.is_open = True
+        if self._tree is None and dist.get_rank() == 0:
+            say(
+                f"{PATCH.id}: the hosts cannot connect. The job's own process group is used instead, which gives the "
+                "same results, makes the host wait for the GPU, and cannot say what a stalled rank waits for. Name a "
+                "network interface that reaches the other nodes in GLOO_SOCKET_IFNAME."
+            )
 
     @property
     def rounds(self) -> int:
@@ -49,68 +52,63 @@ class Channel:
         """What each rank waits for, or None if all wait for the same."""
         if not self.is_open:
             raise PeerError("the ZeRO-3 ranks have lost one another in an earlier error, and cannot go on")
-        text = json.dumps(intent).encode()
-        digest = int.from_bytes(hashlib.sha256(text).digest()[: _WORD - 1], "little")
+        text, wait = json.dumps(intent), _Wait(self._whereabouts)
         self._whereabouts.intent = intent
-        least, negated_most, negated_length = self._least([digest, -digest, -len(text)])
+        try:
+            texts = self._tree.exchange(text, wait.look) if self._tree else _on_the_jobs_group(text, self._device)
+        except OSError as error:
+            words = self._whereabouts.of_all().words
+            self.close()
+            raise PeerError(
+                f"ZeRO-3 ranks have waited {wait.seconds():.0f} s for one another, and {error}: {words}. {_HINT}"
+            ) from None
+        except BaseException:  # such as Ctrl-C; half a round would garble the next
+            self.close()
+            raise
         self._whereabouts.intent = None
         self._whereabouts.rounds += 1
-        if least == -negated_most:
-            return None
-        words = array.array("q", text.ljust(-(negated_length // _WORD) * _WORD))
-        return [Intent(*json.loads(array.array("q", row).tobytes())) for row in self._hosts.gather(words.tolist())]
+        return None if texts is None else [Intent(*json.loads(theirs)) for theirs in texts]
 
     def close(self) -> None:
         self.is_open = False
         self._whereabouts.stop()
-
-    def _least(self, values: list[int]) -> list[int]:
-        if not self._connection.groups:  # on the job's own group, which keeps the time
-            return self._hosts.least(values)
-        tensor, options = integers(values, "cpu"), dist.distributed_c10d.AllreduceOptions()
-        options.reduceOp, options.timeout = dist.ReduceOp.MIN, job_timeout()  # a script may have changed it
-        self._whereabouts.limit = options.timeout.total_seconds()
-        started = time.monotonic()
-        try:
-            self._wait(self._connection.groups[0].allreduce([tensor], options), started)
-        except RuntimeError as error:
-            self.close()
-            raise PeerError(
-                f"ZeRO-3 ranks have waited {time.monotonic() - started:.0f} s for one another, and cannot go on: "
-                f"{self._whereabouts.of_all().words}. {_HINT}"
-            ) from error
-        return tensor.tolist()
-
-    def _wait(self, work: Any, started: float) -> None:
-        """gloo ends the wait at the job's timeout. We end it earlier only if no rank is running."""
-        limit = self._whereabouts.limit
-        notice, look = time_limit(_SECONDS_BEFORE_NOTICE), limit / _LOOKS_PER_TIMEOUT
-        while not _ends_within(work, started + min(notice, look) - time.monotonic()):
-            if notice < look:
-                if is_first_to_say(f"{PATCH.id}/{self.rounds}/{notice}"):
-                    say(
-                        f"{PATCH.id}: ranks have waited {notice:g} s, and will wait up to {limit:g} s, the "
-                        f"timeout of the process group: {self._whereabouts.of_all().words}"
-                    )
-                notice *= 4
-            elif self._whereabouts.of_all().is_deadlock:
-                self._hang_up()
-                break
-            else:
-                look += limit / _LOOKS_PER_TIMEOUT
-        work.wait()
-
-    def _hang_up(self) -> None:
-        """Fail the open round on every rank, or it would keep the process alive until the timeout.
-
-        gloo has no call for that, but closes its connections when a receive times out.
-        """
-        peer = (dist.get_rank() + 1) % dist.get_world_size()
-        with contextlib.suppress(RuntimeError):
-            self._connection.groups[0].recv([integers([0], "cpu")], peer, 0).wait(datetime.timedelta(milliseconds=1))
+        if self._tree is not None:
+            self._tree.close()
 
 
-def _ends_within(work: Any, seconds: float) -> bool:
-    with contextlib.suppress(RuntimeError):  # the work itself goes on, or keeps its error for the next wait
-        work.wait(datetime.timedelta(seconds=max(seconds, 0.001)))
-    return bool(work.is_completed())
+class _Wait:
+    """It lasts as long as one of the job's process group would, or until no rank is running."""
+
+    def __init__(self, whereabouts: Whereabouts) -> None:
+        self._whereabouts, self._started = whereabouts, time.monotonic()
+        self._notices = self._checks = 0
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def look(self) -> None:
+        limit = self._whereabouts.limit = job_timeout().total_seconds()  # a script may have changed it
+        if self.seconds() >= limit:
+            raise TimeoutError("that is the timeout of the process group")
+        if (checks := int(self.seconds() / limit * _CHECKS_PER_TIMEOUT)) > self._checks:
+            self._checks = checks
+            if self._whereabouts.of_all().is_deadlock:
+                raise TimeoutError("none can go on")
+        if self.seconds() >= (notice := time_limit(_SECONDS_BEFORE_NOTICE) * 4**self._notices):
+            self._notices += 1
+            if is_first_to_say(f"{PATCH.id}/{self._whereabouts.rounds}/{self._notices}"):
+                say(
+                    f"{PATCH.id}: ranks have waited {notice:g} s, and will wait up to {limit:g} s, the timeout of the "
+                    f"process group: {self._whereabouts.of_all().words}"
+                )
+
+
+def _on_the_jobs_group(text: str, device: torch.device) -> list[str] | None:
+    """Every other collective of that group follows a round, so the ranks call them all in one order."""
+    hosts, encoded = HostGroup(None, device, None), text.encode()
+    digest = int.from_bytes(hashlib.sha256(encoded).digest()[: _WORD - 1], "little")
+    least, negated_most, negated_length = hosts.least([digest, -digest, -len(encoded)])
+    if least == -negated_most:
+        return None
+    words = array.array("q", encoded.ljust(-(negated_length // _WORD) * _WORD))
+    return [array.array("q", row).tobytes().decode() for row in hosts.gather(words.tolist())]
