@@ -30,8 +30,11 @@ def _probe() -> None:
     stage3_seams.EPILOGUE.expect(uses=[stage3_seams.REDUCE.name])
 
 
+_load_once = functools.lru_cache(maxsize=None)(loaded)
+
+
 def _collective(name: str, *args: Any, **kwargs: Any) -> Any:
-    return loaded(_foreign.serve_until_all_call)(name, *args, **kwargs)
+    return _load_once(_foreign.serve_until_all_call)(name, *args, **kwargs)
 
 
 def _let_orders_differ(edits: Edits) -> None:

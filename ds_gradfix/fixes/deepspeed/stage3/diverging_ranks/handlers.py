@@ -99,7 +99,9 @@ def _refuse_if_unknown(optimizer: Reducer) -> None:
 
 def reduce_bucket(original: Original, optimizer: Reducer, *key: Any, **kwargs: Any) -> Any:
     ids = [param.ds_id for param in bucket_to_reduce(optimizer, key)]
-    if not ids or (team := _team_of(optimizer)) is None:
+    if not ids:
+        return original(optimizer, *key, **kwargs)
+    if (team := _team_of(optimizer)) is None:
         _refuse_if_unknown(optimizer)
         return original(optimizer, *key, **kwargs)
     sums, sorts = team.sums[optimizer], optimizer.reduce_scatter or not optimizer.contiguous_gradients

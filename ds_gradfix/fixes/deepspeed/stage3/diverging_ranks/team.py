@@ -28,6 +28,14 @@ from .intents import GATHERS, Intent, Kind, by_rank, decide
 
 Receive = Callable[[torch.Tensor], None]  # is given each parameter that the peers have served
 _ADVICE = "Ranks may run different modules, but must take the same steps and call the same collectives."
+_FAILURES = (Exception, KeyboardInterrupt)
+
+
+class _Thread(threading.local):
+    has_turn = False
+
+
+_thread = _Thread()
 
 
 class Team:
@@ -40,7 +48,6 @@ class Team:
         self._names, self._engines = names, 0
         self.channel = Channel(device, lambda intent: intent.in_words(names))
         self._lock, self._process = threading.RLock(), os.getpid()
-        self.busy_thread: int | None = None
         atexit.register(_leave_at_exit, weakref.ref(self))
 
     def add(self, model: torch.nn.Module, optimizer: Reducer | None) -> None:
@@ -57,11 +64,11 @@ class Team:
     def turn(self) -> Iterator[None]:
         """Holds a round together with the collectives that it allows, which start no round of their own."""
         with self._lock:
-            before, self.busy_thread = self.busy_thread, threading.get_ident()
+            before, _thread.has_turn = _thread.has_turn, True
             try:
                 yield
             finally:
-                self.busy_thread = before
+                _thread.has_turn = before
 
     def fetch(self, kind: Kind, params: Sequence[torch.Tensor], receive: Receive, detail: str = "") -> None:
         """Serve until all ranks lack the same of `params`, for DeepSpeed to gather, or this rank lacks none."""
@@ -136,7 +143,6 @@ class Team:
         )
 
 
-_FAILURES = (Exception, KeyboardInterrupt)
 _teams: PerDefaultGroup[list[Team]] = PerDefaultGroup(list)
 
 
@@ -154,8 +160,7 @@ def current_team() -> Team | None:
 
 def free_team() -> Team | None:
     """None if the job has no team, or if a round has already allowed what this thread is doing."""
-    team = current_team()
-    return None if team is None or team.busy_thread == threading.get_ident() else team
+    return None if _thread.has_turn else current_team()
 
 
 def _leave_at_exit(reference: weakref.ref[Team]) -> None:
