@@ -1,0 +1,1 @@
+"""Sequence parallelism (Ulysses), and computing a sequence in tiles."""

@@ -1,0 +1,56 @@
+"""Let ZeRO-3 run a module whose parameters have no elements."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ....registry import Field, Handler, Original, Patch, Target
+from ....views.stage3 import Coordinator, Stage3, coordinator_of
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+
+
+def _probe() -> None:
+    split_off = Target(f"{_COORDINATOR}._fetch_sub_module_impl")
+    (split_off if split_off.exists() else Target(f"{_COORDINATOR}.fetch_sub_module")).expect(uses=["fetch_numel"])
+
+
+def _look_for_empty(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    if any(not param.ds_numel for param in optimizer.module.parameters()):
+        _HAS_EMPTY.set(coordinator_of(optimizer), True)
+
+
+def _make_available(original: Original, coordinator: Coordinator, sub_module: torch.nn.Module) -> Any:
+    """The fetch that follows starts no gather for a total of no elements, and then insists that all have arrived."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    from deepspeed.utils import z3_leaf_module
+
+    result = original(coordinator, sub_module)
+    params = iter_params(sub_module, recurse=z3_leaf_module(sub_module))
+    absent = [param for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+    if absent and not any(param.ds_numel for param in absent):
+        PATCH.acted()
+        for param in absent:
+            param.data, param.ds_status = param.new_empty(param.ds_shape), ZeroParamStatus.AVAILABLE
+    return result
+
+
+_HAS_EMPTY = Field("zero-stage3-empty-module", lambda coordinator: False)
+PATCH = Patch(
+    id=_HAS_EMPTY.owner_id,
+    fault="ZeRO-3 crashes on a module whose parameters have no elements",
+    affected="",
+    configs=({"zero_stage": (3,)},),
+    only_if="a module has parameters, and none of them has an element",
+    probe=_probe,
+    handlers=(
+        Handler(seams.INIT, _look_for_empty),
+        Handler(seams.ENTER_MODULE, _make_available, concerns=_HAS_EMPTY.of),
+    ),
+)

@@ -1,0 +1,87 @@
+"""Leave parameters without elements out of the flat groups of ZeRO-1, ZeRO-2 and the bf16 optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Iterable, Iterator
+
+from .....errors import GradfixError
+from .....registry import Field, Handler, NotNeeded, Original, Patch
+from .....views.engine import Engine
+from ...muon.seams import ZERO_INIT
+from . import seams
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _probe() -> None:
+    if "is_optimized_parameter" in ZERO_INIT.words():
+        raise NotNeeded("empty parameters are already left out")
+    ZERO_INIT.expect(starts_with=["self", "init_optimizer"], uses=["requires_grad"])
+    seams.BF16_INIT.expect(starts_with=["self", "init_optimizer"])
+
+
+@contextlib.contextmanager
+def _frozen(params: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Not for good: scripts use an empty parameter to make a checkpoint's output need a gradient."""
+    trainable = [param for param in params if param.requires_grad]
+    for param in trainable:
+        param.requires_grad = False
+    try:
+        yield
+    finally:
+        for param in trainable:
+            param.requires_grad = True
+
+
+def _leave_out(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    inner = args[0] if args else kwargs["init_optimizer"]
+    params = [param for group in inner.param_groups for param in group["params"]]
+    empty = [param for param in params if param.requires_grad and not param.numel()]
+    if empty and kwargs.get("round_robin_gradients"):
+        _keep_in_turn(original, wrapper, *args, **kwargs)
+        return
+    with _frozen(empty):
+        original(wrapper, *args, **kwargs)
+    if empty:
+        PATCH.acted()
+        _LEFT_OUT.set(wrapper, empty)
+
+
+def _keep_in_turn(original: Original, *args: Any, **kwargs: Any) -> None:
+    """Taking one out would deal the others to different places than they have in stock's checkpoints."""
+    try:
+        original(*args, **kwargs)
+    except AssertionError as error:
+        if "fragment" not in str(error):
+            raise
+        PATCH.acted()
+        raise GradfixError(
+            "ZeRO cannot place a parameter that has no elements while round_robin_gradients is on. Freeze that "
+            "parameter, or turn the option off."
+        ) from error
+
+
+def _list_with_the_frozen(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    """Or `zero_to_fp32` would find them nowhere."""
+    with _frozen(_LEFT_OUT.get(engine.optimizer) or ()):
+        return original(engine, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="zero-empty-parameter",
+    fault="ZeRO-1 and ZeRO-2 crash on a parameter that has no elements",
+    affected="<0.19.8",
+    fixed_in="0.19.8",
+    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8280",),
+    configs=({"zero_stage": (1, 2)},),
+    only_if="a trainable parameter has no elements",
+    probe=_probe,
+    handlers=(
+        Handler(ZERO_INIT, _leave_out),
+        Handler(seams.BF16_INIT, _leave_out),
+        Handler(seams.LIST_FROZEN, _list_with_the_frozen),
+    ),
+)
+_LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, lambda wrapper: [])
