@@ -1,58 +1,82 @@
-"""Keep the weights that a bf16 job without ZeRO has loaded from a checkpoint."""
+"""Save and load the optimizer's state of a bf16 job without ZeRO."""
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-from ....registry import Handler, NotNeeded, Original, Patch, Target
-from ....views.engine import Engine
+from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.checkpoint import SavedEngine, restores_optimizer
 from ....views.optimizers import as_fp16_wrapper
-from ..engine.seams import ENGINE
 from . import seams
+from ._without_zero import go_on_from_weights, loads_bf16_without_zero
 
 
 def _probe() -> None:
-    load = Target(f"{ENGINE}._load_checkpoint")
-    load.expect(uses=["has_zero_optimizer_state"])
-    operands = load.operands()
+    seams.LOAD_MODEL.expect(uses=["has_zero_optimizer_state"], starts_with=["self", "load_dir", "tag"])
+    operands = seams.LOAD_MODEL.operands()
     if "bfloat16_enabled" not in operands[: operands.index("has_zero_optimizer_state")]:
         raise NotNeeded("ZeRO alone decides whether the optimizer's state is taken to be partitioned")
-    seams.LOAD.expect(uses=["_load_checkpoint", "_load_zero_checkpoint"])
+    seams.SAVE_MODEL.expect(takes=["client_state"])
 
 
-def _skip_partitions(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+def _is_unpartitioned(engine: SavedEngine) -> bool:
+    return as_fp16_wrapper(engine.optimizer) is not None and loads_bf16_without_zero(engine)
+
+
+def _skip_partitions(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
     """0.17.6 looks for partitioned state, which these wrappers neither have nor can read."""
-    unpartitioned = as_fp16_wrapper(engine.optimizer) is not None and not engine.zero_optimization()
-    return unpartitioned or original(engine, *args, **kwargs)
+    return _is_unpartitioned(engine) or original(engine, *args, **kwargs)
 
 
-def _refresh_masters(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    path, client_state = original(engine, *args, **kwargs)
-    optimizer = engine.optimizer
-    refresh = getattr(optimizer, "refresh_fp32_params", None) or getattr(optimizer, "_restore_from_bit16_weights", None)
-    if path is None or refresh is None or engine.zero_optimization() or not engine.bfloat16_enabled():
+def _save_state(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
+    """Under the key that these releases leave empty, and later ones fill."""
+    if _is_unpartitioned(engine):
+        kwargs["client_state"] = {"optimizer": engine.optimizer.state_dict(), **kwargs.get("client_state", {})}
+    return original(engine, *args, **kwargs)
+
+
+def _state_with_experts(engine: SavedEngine, folder: str, tag: str) -> Any:
+    from deepspeed.utils import groups
+
+    rank = groups._get_expert_parallel_rank(groups._get_max_expert_size_name())
+    path = engine._get_optimizer_ckpt_name(folder, tag, rank)
+    return engine.checkpoint_engine.load(path, map_location="cpu")["optimizer"]
+
+
+def _load_state(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
+    if not _is_unpartitioned(engine) or options.get("load_module_only"):
+        return original(engine, folder, tag, **options)
+    # DeepSpeed hands back what it was not asked to load.
+    path, client_state = original(engine, folder, tag, **{**options, "load_optimizer_states": False})
+    if path is None:
         return path, client_state
-    if client_state.get("optimizer") is None:  # it is handed back only if it was loaded
-        refresh()
-        PATCH.changed_results()
-        warnings.warn(
-            "this DeepSpeed release restores no optimizer state for bf16 without ZeRO: the weights are loaded, "
-            "but moments and step counts start afresh. Use ZeRO stage 1, or DeepSpeed 0.18.5 or later",
-            stacklevel=3,
-        )
+    PATCH.changed_results()
+    if not restores_optimizer(options):
+        engine.optimizer.refresh_fp32_params()
+        return path, client_state
+    state = _state_with_experts(engine, folder, tag) if engine.has_moe_layers else client_state.get("optimizer")
+    client_state.pop("optimizer", None)
+    # The script may have saved something of its own under that key.
+    if isinstance(state, dict) and "optimizer_state_dict" in state:
+        engine.optimizer.load_state_dict(state)
+    else:
+        go_on_from_weights(engine)
     return path, client_state
 
 
 PATCH = Patch(
     id="engine-bf16-resume",
-    fault="bf16 without ZeRO loads a checkpoint's weights, and at the next step goes back to those it had before",
+    fault="bf16 without ZeRO saves no optimizer state, and after a load goes back to the weights it had before",
     affected=">=0.17.6,<0.18.5",
     fixed_in="0.18.5",
     silent=True,
-    changes_numbers="with bf16 and no ZeRO, training goes on from the weights of a loaded checkpoint",
+    changes_numbers="with bf16 and no ZeRO, training goes on from the weights and moments of a loaded checkpoint",
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),
     only_if="the script calls engine.load_checkpoint",
     probe=_probe,
-    handlers=(Handler(seams.LOAD_PARTITIONS, _skip_partitions), Handler(seams.LOAD, _refresh_masters)),
+    handlers=(
+        Handler(seams.LOAD_PARTITIONS, _skip_partitions),
+        Handler(seams.SAVE_MODEL, _save_state),
+        Handler(seams.LOAD_MODEL, _load_state),
+    ),
 )
