@@ -39,7 +39,7 @@ def test_an_empty_parameter_beside_others_under_zero3():
             super().__init__()
             self.head.marker = torch.nn.Parameter(torch.empty(0))
 
-    assert_matches(releasing(), 1, model=Marked, micro_batches=1)
+    assert_matches(releasing(), 2, model=Marked, micro_batches=1)
 
 
 def test_an_empty_parameter_is_named_as_the_cause_under_round_robin():

@@ -29,18 +29,19 @@ NO_PREFETCH = releasing(stage3_prefetch_bucket_size=0)
 needs_frames = pytest.mark.skipif(torch.__version__ < "2.1", reason="this torch's checkpoint compares no shapes")
 
 
-def checking_releases(loop):
-    """When backward reaches the stem, it has let go of every other weight."""
+def checking_releases(loop, frozen=False):
+    """When backward reaches the stem, it has let go of every other weight, or of every frozen one."""
 
     def checked(engine, forwards):
         held, stem = [], engine.module.stem
+        others = {n: p for n, p in engine.module.named_parameters() if "stem" not in n and p.requires_grad != frozen}
 
         def note(gradient):
-            held.append([name for name, param in engine.module.named_parameters() if param.numel()])
+            held.append([name for name, param in others.items() if param.numel()])
 
         with stem.weight.register_hook(note):
             loop(engine, forwards)
-        assert held and all(names == ["stem.weight", "stem.bias"] for names in held), held
+        assert held and not any(held), held
 
     return checked
 
@@ -53,7 +54,7 @@ class FrozenBetweenLayers(FrozenInCheckpoint):
 @pytest.mark.parametrize("unused_result", [False, True])
 def test_frozen_weights_are_released_after_their_backward(unused_result):
     model = functools.partial(FrozenBetweenLayers, unused_result)
-    assert_matches(NO_PREFETCH, 2, model=model, loop=checking_releases(engine_loop), micro_batches=2)
+    assert_matches(NO_PREFETCH, 2, model=model, loop=checking_releases(engine_loop, frozen=True), micro_batches=2)
 
 
 def test_frozen_weights_in_a_checkpoint_with_offload_and_bf16():

@@ -1,8 +1,8 @@
-"""Let ZeRO-3 run a module whose parameters have no elements."""
+"""Let ZeRO-3 run a module with a parameter that has no elements."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Collection, Iterable
 
 from ....registry import Field, Handler, Original, Patch, Target
 from ....views.stage3 import Coordinator, Stage3, coordinator_of
@@ -25,32 +25,43 @@ def _look_for_empty(original: Original, optimizer: Stage3, *args: Any, **kwargs:
         _HAS_EMPTY.set(coordinator_of(optimizer), True)
 
 
-def _make_available(original: Original, coordinator: Coordinator, sub_module: torch.nn.Module) -> Any:
-    """The fetch that follows starts no gather for a total of no elements, and then insists that all have arrived."""
+def _make_available(params: Iterable[torch.Tensor]) -> None:
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    for param in params:
+        if not param.ds_numel and param.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+            PATCH.acted()
+            param.data, param.ds_status = param.new_empty(param.ds_shape), ZeroParamStatus.AVAILABLE
+
+
+def _before_fetch(original: Original, coordinator: Coordinator, sub_module: torch.nn.Module) -> Any:
+    """The fetch that follows starts no gather for a total of no elements, and then insists that all have arrived."""
     from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
     from deepspeed.utils import z3_leaf_module
 
     result = original(coordinator, sub_module)
-    params = iter_params(sub_module, recurse=z3_leaf_module(sub_module))
-    absent = [param for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-    if absent and not any(param.ds_numel for param in absent):
-        PATCH.acted()
-        for param in absent:
-            param.data, param.ds_status = param.new_empty(param.ds_shape), ZeroParamStatus.AVAILABLE
+    _make_available(iter_params(sub_module, recurse=z3_leaf_module(sub_module)))
     return result
+
+
+def _before_gather(original: Original, coordinator: Coordinator, params: Collection[torch.Tensor], *args: Any) -> Any:
+    """A prefetch, which would fail to join the parameter from its shards, since no rank has one."""
+    _make_available(params)
+    return original(coordinator, params, *args)
 
 
 _HAS_EMPTY = Field("zero-stage3-empty-module", lambda coordinator: False)
 PATCH = Patch(
     id=_HAS_EMPTY.owner_id,
-    fault="ZeRO-3 crashes on a module whose parameters have no elements",
+    fault="ZeRO-3 crashes on a parameter that has no elements",
     affected="",
     configs=({"zero_stage": (3,)},),
-    only_if="a module has parameters, and none of them has an element",
+    only_if="a parameter has no elements",
+    protocol=1,
     probe=_probe,
     handlers=(
         Handler(seams.INIT, _look_for_empty),
-        Handler(seams.ENTER_MODULE, _make_available, concerns=_HAS_EMPTY.of),
+        Handler(seams.ENTER_MODULE, _before_fetch, concerns=_HAS_EMPTY.of),
+        Handler(seams.GATHER, _before_gather, concerns=_HAS_EMPTY.of),
     ),
 )

@@ -37,7 +37,7 @@ def _is_plain_zero(engine: Engine) -> bool:
 
 
 def _open_first(original: Original, optimizer: Zero, param: torch.Tensor, i: int) -> Any:
-    if optimizer.ipg_buffer is None:
+    if optimizer.contiguous_gradients and optimizer.ipg_buffer is None:
         open_buckets(optimizer)
     return original(optimizer, param, i)
 

@@ -63,3 +63,11 @@ def allow_released_weights(original: Original, frame: Any, gid: Any) -> None:
         frame.metadata_fn = describe
     frame.recomputed[gid] = _WholeWeights(frame.recomputed[gid])
     PATCH.acted()
+
+
+def count_inputs_once(original: Original, offload: Any, module: torch.nn.Module) -> Any:
+    """Backward releases a module after its last input. Counted again by a recomputation, that one never comes."""
+    is_counted_again = torch._C._current_graph_task_id() != -1 and vars(module).get("ds_grads_remaining")
+    if is_counted_again and any(not param.requires_grad for param in module.parameters(recurse=False)):
+        vars(module)["ds_grads_remaining"] = 0
+    return original(offload, module)
