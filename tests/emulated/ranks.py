@@ -1,5 +1,6 @@
 """Fork ranks on the emulated device. Real CUDA cannot be forked, so the project's launcher would start each afresh."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -15,7 +16,7 @@ from ds_gradfix.verify import trial
 from ds_gradfix.verify.fixture import suite_of
 from ds_gradfix.verify.ranks import run_ranks
 
-IDLE_LIMIT = 10.0  # the main thread sleeps while autograd's thread for the device works
+IDLE_LIMIT = 5.0  # the main thread sleeps while autograd's thread for the device works
 
 
 @functools.lru_cache(maxsize=None)
@@ -23,12 +24,16 @@ def preload(framework):
     gc.disable()
     # First, because the other frameworks' imports may bring it in, and its own preload would choose the CPU.
     importlib.import_module(DEEPSPEED.module).get_accelerator()
+    if framework is DEEPSPEED:
+        with contextlib.suppress(ImportError):  # on a GPU, later releases would import it in every rank
+            importlib.import_module("deepspeed.compile.backend")
     trial.preload(framework)
     os.environ["DS_ACCELERATOR"] = "cuda"
 
 
 def _on_nccl(work, eager):
     rank, world, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+    first_group = dist.group.WORLD  # noqa: F841  (kept, or its sockets would close while a peer is still connecting)
     dist.destroy_process_group()
     device = torch.device("cuda", rank)
     torch.cuda.set_device(device)

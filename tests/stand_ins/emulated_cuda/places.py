@@ -5,6 +5,7 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
+_CHECKOUT = os.path.join(_HERE, "..", "..", "..")
 _PLUMBING = ("/site-packages/torch/", "/deepspeed/comm/", "/deepspeed/accelerator/", "/ds_gradfix/registry/", _HERE)
 
 
@@ -13,7 +14,8 @@ def _short_name(path):
     """Empty for code that only passes a call on."""
     if path.startswith("<") or path.endswith("/contextlib.py") or any(part in path for part in _PLUMBING):
         return ""
-    return "/".join(path.split("/")[-2:])
+    roots = [os.path.join(os.path.abspath(root), "") for root in (_CHECKOUT, *sys.path)]
+    return path[max((len(root) for root in roots if path.startswith(root)), default=0) :]
 
 
 def place():

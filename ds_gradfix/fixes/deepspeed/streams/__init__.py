@@ -1,0 +1,1 @@
+"""Races between the streams of a GPU, in jobs with `overlap_comm`."""
