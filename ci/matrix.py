@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import os
 import shutil
@@ -20,9 +21,12 @@ from matrix_releases import CURRENT, NEWEST, RELEASES, Release, Stack, covering_
 from matrix_table import support_page
 
 from ds_gradfix.activation import REGISTRY
+from ds_gradfix.verify.fixture import fixtures_of
 
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS_A_RELEASE = 1800
+EMULATOR = ROOT / "tests" / "stand_ins" / "emulated_cuda"
+_EMULATOR_IS_UNAVAILABLE = 77
 _NOT_INHERITED = ("DS_GRADFIX", "DS_ACCELERATOR")
 _installing = threading.Lock()
 
@@ -71,6 +75,18 @@ def _install(release: Release, python: Path, cache: Path) -> list[Path]:
     return [folder]
 
 
+@functools.lru_cache(maxsize=None)
+def _race_patches() -> set[str]:
+    """No numbers show their faults, so the emulated cuda device has to."""
+    return {each.proves for framework in REGISTRY.frameworks for each in fixtures_of(framework) if each.races_on}
+
+
+@functools.lru_cache(maxsize=None)
+def _can_emulate() -> bool:
+    """If not, the emulator prints why."""
+    return subprocess.run([sys.executable, EMULATOR, "true"]).returncode != _EMULATOR_IS_UNAVAILABLE
+
+
 def problems_in(report: dict[str, Any]) -> list[str]:
     found = [f"{name}: {patch['problem']}" for name, patch in report.get("patches", {}).items() if patch["problem"]]
     return [report["failure"]] if "failure" in report else found
@@ -88,6 +104,9 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
             search_path = os.pathsep.join(map(str, [ROOT, *_install(release, python, options.cache)]))
             probe = [python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run]
             _call(*probe, *["--every-fixture"] * options.quick, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
+            if (races := _race_patches().intersection(to_run)) and release.stack is CURRENT and _can_emulate():
+                script = ROOT / "ci" / "matrix_races.py"
+                _call(python, EMULATOR, python, script, release.framework, saved, *races, PYTHONPATH=search_path)
             if options.quick and release.stack is CURRENT:
                 combinations = [ROOT / "tests" / "test_combinations.py", "-k", release.framework]
                 _call(python, "-m", "pytest", "-q", *combinations, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
@@ -107,7 +126,7 @@ def _never_run(releases: list[Release], reports: list[dict[str, Any]]) -> list[s
     wanted = set().union(*map(patches_applied_on, releases))
     wanted -= set().union(*(patches_applied_on(Release(release.framework, "installed")) for release in releases))
     mended = {name for report in reports for name, patch in report["patches"].items() if patch["finding"] == "mended"}
-    return sorted(wanted - mended)
+    return sorted(wanted - mended - (set() if _can_emulate() else _race_patches()))
 
 
 def _choose(options: argparse.Namespace, parser: argparse.ArgumentParser) -> list[Release]:
@@ -138,6 +157,7 @@ def main() -> int:
     releases = _choose(options, parser)
     options.cache = options.cache.absolute()
     (options.cache / "reports").mkdir(parents=True, exist_ok=True)
+    _race_patches()  # which imports modules, and so had better not run in several threads
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         reports = list(pool.map(lambda release: check(release, options), releases))
     failed = sum(bool(problems_in(report)) for report in reports)

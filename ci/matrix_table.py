@@ -17,7 +17,8 @@ Every release below was installed and run on CPU ranks with gloo. Where a patch 
 so does a run with only that patch off, and the patched run matches single-process PyTorch. Elsewhere the fixture
 passes with the patch off. "Not run" means that the release, or its CPU support, lacks what the fixture needs.
 A range stands for all the releases in it that were run. Where another fault hides a patch's own on stock, its page
-says so, and only the other two runs are made.
+says so, and only the other two runs are made. A race between streams is run on [the emulated device](emulator.md),
+which is a stand-in and no GPU; there, to fail is to show the race.
 """
 FINDINGS = ("mended", "absent", "not run")
 

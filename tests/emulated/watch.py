@@ -90,12 +90,19 @@ def _is_the_plugins(place):
     return " at ds_gradfix/" in place and " at ds_gradfix/verify/" not in place
 
 
-def harms(stock, patched):
-    """Where stock does not get through the job, it excuses no race, and no wait in the plugin's own code."""
+def _mixes_up_devices(run):
+    return "on the same device" in run.failure or "No backend type associated" in run.failure
+
+
+def harms(stock, patched, stock_is_right):
+    """A faulty run may skip DeepSpeed's own waits with the work that it loses. Then only the plugin's count."""
     found = sorted(map(str, patched.races - stock.races))
-    waits = {place: count for place, count in patched.waits.items() if stock.results or _is_the_plugins(place)}
-    if sum(waits.values()) > sum(stock.waits.values()):
-        found.append(f"host waits for each micro-batch: {waits}, where stock has {stock.waits}")
-    if "on the same device" in patched.failure or "No backend type associated" in patched.failure:
+    waits, allowed = patched.waits, stock.waits
+    if not stock_is_right:
+        waits = {place: count for place, count in waits.items() if place not in allowed and _is_the_plugins(place)}
+        allowed = {place: count for place, count in allowed.items() if place not in patched.waits}
+    if sum(waits.values()) > sum(allowed.values()):
+        found.append(f"host waits for each micro-batch: {patched.waits}, where stock has {stock.waits}")
+    if _mixes_up_devices(patched) and not _mixes_up_devices(stock):
         found.append(f"a device mix-up: {patched.failure}")
     return found

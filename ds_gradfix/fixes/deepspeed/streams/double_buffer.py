@@ -8,7 +8,7 @@ from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.zero import Zero, buckets_of
 from ..zero.seams import FILL_BUCKET
 from . import seams
-from .overlap import overlaps_with_buffers
+from .overlap import overlaps
 
 _CLEAR = Target("deepspeed.runtime.zero.stage_1_and_2:IPGBucket.clear")
 
@@ -50,5 +50,5 @@ PATCH = Patch(
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and its gradients fill more than two buckets",
     probe=_probe,
-    handlers=(Handler(seams.REDUCE_BUCKETS, _keeping_the_index, concerns=overlaps_with_buffers),),
+    handlers=(Handler(seams.REDUCE_BUCKETS, _keeping_the_index, concerns=overlaps),),
 )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....registry import Field, Handler, Original, Patch
 from ....views.zero import Zero
 from ..zero.seams import FILL_BUCKET
 from . import seams
-from .overlap import overlaps_with_buffers
+from .overlap import overlaps
 
 
 class _Relay:
@@ -29,9 +29,7 @@ class _Relay:
 
 
 def _probe() -> None:
-    if "copy_streams" in FILL_BUCKET.words():
-        raise NotNeeded("a bucket remembers the streams that have filled it")
-    FILL_BUCKET.expect(uses=["copy_", "reduce_ipg_grads"], lacks=["wait_event"])
+    FILL_BUCKET.expect(uses=["copy_", "reduce_ipg_grads"])
     seams.REDUCE_BUCKETS.expect(uses=["average_tensor", "reduction_stream"])
 
 
@@ -47,17 +45,16 @@ def _in_relay(original: Original, optimizer: Zero) -> Original:
 
 PATCH = Patch(
     id="zero-overlap-hook-streams",
-    fault="with overlap_comm, ZeRO-1/2 reduces a bucket that another stream is still filling",
-    affected=">=0.16.6,<0.19.3",
-    fixed_in="0.19.3",
+    fault="with overlap_comm, ZeRO-1/2 fills and reduces a bucket from several streams at once",
+    affected=">=0.16.6",
     silent=True,
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8080",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and part of the model runs on a second stream",
     probe=_probe,
     handlers=(
-        Handler(FILL_BUCKET, _in_relay, concerns=overlaps_with_buffers, per_object=True),
-        Handler(seams.REDUCE_BUCKETS, _in_relay, concerns=overlaps_with_buffers, per_object=True),
+        Handler(FILL_BUCKET, _in_relay, concerns=overlaps, per_object=True),
+        Handler(seams.REDUCE_BUCKETS, _in_relay, concerns=overlaps, per_object=True),
     ),
 )
 _RELAY = Field(PATCH.id, _Relay)

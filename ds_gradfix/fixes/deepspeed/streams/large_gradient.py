@@ -8,7 +8,7 @@ from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.zero import Zero
 from ..experts.seams import ZERO_AVERAGE
 from . import seams
-from .overlap import overlaps_with_buffers
+from .overlap import overlaps
 
 if TYPE_CHECKING:
     import torch
@@ -38,5 +38,5 @@ PATCH = Patch(
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and a parameter is larger than reduce_bucket_size",
     probe=_probe,
-    handlers=(Handler(ZERO_AVERAGE, _recording_the_stream, concerns=overlaps_with_buffers),),
+    handlers=(Handler(ZERO_AVERAGE, _recording_the_stream, concerns=overlaps),),
 )

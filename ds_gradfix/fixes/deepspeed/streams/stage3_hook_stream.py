@@ -7,7 +7,7 @@ from typing import Any
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.stage3 import Stage3
 from . import seams
-from .overlap import overlaps
+from .overlap import stage3_overlaps
 
 
 def _probe() -> None:
@@ -42,5 +42,5 @@ PATCH = Patch(
     configs=({"zero_stage": (3,)},),
     only_if="the job trains on GPUs with overlap_comm, and the model runs on a stream other than the default",
     probe=_probe,
-    handlers=(Handler(seams.STAGE3_FILL_BUCKET, _waiting_for_its_stream, concerns=overlaps, per_object=True),),
+    handlers=(Handler(seams.STAGE3_FILL_BUCKET, _waiting_for_its_stream, concerns=stage3_overlaps, per_object=True),),
 )
