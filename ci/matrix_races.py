@@ -1,4 +1,4 @@
-"""Check the patches for races between streams, and add that to a release's report. Run by matrix.py, on the emulator."""
+"""Check the patches for races between streams, for a release's report. Run by matrix.py, on the emulator."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED, MEGATRON
 from ds_gradfix.verify.compare import compare
-from ds_gradfix.verify.fixture import fixtures_of
+from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models, streams
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.fixtures.megatron import gpt, jobs
@@ -16,8 +16,8 @@ from emulated.fixture_runs import run_of
 from emulated.watch import harms, watched
 
 JOBS = {fixture.name: fixture for fixture in streams.FIXTURES}
-JOBS["pipeline"] = fixtures_of(DEEPSPEED)[0]._replace(
-    run=Pipeline(pipeline_models.tied, pipeline_models.tokens).run, ranks=2
+JOBS["pipeline"] = Fixture(
+    "tied", "", lambda device: Pipeline(pipeline_models.tied, pipeline_models.tokens).run(device)
 )
 
 

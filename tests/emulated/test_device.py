@@ -177,6 +177,14 @@ def test_a_device_mix_up_raises(other):
     assert (ones() + torch.tensor(1)).tolist() == [2] * 4  # as on a GPU, a CPU scalar is allowed
 
 
+def test_tensors_can_be_copied_and_loaded_onto_the_device():
+    file = io.BytesIO()
+    torch.save(ones(), file)
+    file.seek(0)
+    for tensor in (copy.deepcopy(ones()), torch.load(file)):
+        assert (tensor.is_cuda, tensor.tolist()) == (True, [1] * 4)
+
+
 def test_memory_that_nothing_has_written_is_nan():
     assert torch.empty(2, device="cuda").isnan().all()
 

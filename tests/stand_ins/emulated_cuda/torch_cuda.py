@@ -13,7 +13,7 @@ from .events import report
 NAME = "emulated CUDA device (a stand-in, not a GPU)"
 _MEMORY = 80 << 30
 _CUDA = 1  # c10::DeviceType
-_resize_storage = torch.UntypedStorage.resize_
+_new_storage, _resize_storage = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
 
 
 class Stream(torch.Stream):
@@ -91,6 +91,12 @@ def _typed_tensor(dtype, *data):
     return make(*data, dtype=dtype, device="cuda")
 
 
+def _storage(cls, *args, **kwargs):
+    if torch.device(kwargs.get("device") or "cpu").type != "cuda":
+        return _new_storage(cls, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device=kwargs["device"]).untyped_storage()
+
+
 def _resize(storage, size):
     """A storage grows, but never shrinks."""
     if storage.device.type != "cuda":
@@ -152,4 +158,4 @@ def install():
     vars(torch.cuda.random).update(_RANDOM)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _answering(None)
     torch.cuda.nccl.version = _answering((0, 0, 0))  # no real release, so that no record can pass for a GPU's
-    torch.UntypedStorage.resize_ = _resize
+    torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _storage, _resize
