@@ -94,15 +94,18 @@ def _mixes_up_devices(run):
     return "on the same device" in run.failure or "No backend type associated" in run.failure
 
 
-def harms(stock, patched, stock_is_right):
-    """A faulty run may skip DeepSpeed's own waits with the work that it loses. Then only the plugin's count."""
+def harms(stock, patched, stock_is_right, may_wait_in=()):
+    """What the patched run does that stock's does not. A wait may move from one place to another."""
     found = sorted(map(str, patched.races - stock.races))
-    waits, allowed = patched.waits, stock.waits
-    if not stock_is_right:
-        waits = {place: count for place, count in waits.items() if place not in allowed and _is_the_plugins(place)}
-        allowed = {place: count for place, count in allowed.items() if place not in patched.waits}
-    if sum(waits.values()) > sum(allowed.values()):
-        found.append(f"host waits for each micro-batch: {patched.waits}, where stock has {stock.waits}")
+    added = {
+        place: count
+        for place, count in patched.waits.items()
+        if place not in stock.waits and not any(file in place for file in may_wait_in)
+        # A faulty run may skip the framework's own waits, along with the work that it loses.
+        if stock_is_right or _is_the_plugins(place)
+    }
+    if sum(added.values()) > sum(count for place, count in stock.waits.items() if place not in patched.waits):
+        found.append(f"host waits for each micro-batch: {added}")
     if _mixes_up_devices(patched) and not _mixes_up_devices(stock):
         found.append(f"a device mix-up: {patched.failure}")
     return found
