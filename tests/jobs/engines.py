@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
 
-from .reference import RATE
+from .reference import RATE, normalised
 
 ROWS = 3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16 dynamic": torch.float16}
@@ -30,6 +30,17 @@ def _tensor_parallel_groups():
         get_model_parallel_world_size=lambda: world,
         get_model_parallel_rank=lambda: rank,
     )
+
+
+def _prepare_for_muon(network, settings):
+    from deepspeed.runtime.zero.muon import original_muon
+
+    torch._dynamo.config.disable = True  # each rank would compile the update
+    original_muon.zeropower_via_newtonschulz5 = original_muon.zeropower_via_gram_newtonschulz = normalised
+    settings["optimizer"] = {"type": "Muon", "params": {"lr": RATE, "momentum": 0.0, "torch_adam": True}}
+    for parameter in network.parameters():
+        if parameter.dim() == 1:  # it would be Adam's
+            parameter.requires_grad_(False)
 
 
 def build_engine(network, config, accumulation):
@@ -61,12 +72,16 @@ def build_engine(network, config, accumulation):
     }
     mpu = _tensor_parallel_groups() if config.tensor_parallel else None
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
-    optimizer = torch.optim.SGD(trained, lr=RATE)
-    engine = deepspeed.initialize(model=network, optimizer=optimizer, config=settings, mpu=mpu)[0]
+    optimizer = None if config.muon else torch.optim.SGD(trained, lr=RATE)
+    if config.muon:
+        _prepare_for_muon(network, settings)
+    engine = deepspeed.initialize(
+        model=network, optimizer=optimizer, model_parameters=trained, config=settings, mpu=mpu
+    )[0]
     for parameter in network.parameters() if config.fetch_by_all_reduce else ():
         used = max(0, parameter.ds_numel - len(parameter.ds_tensor) * dist.get_rank(parameter.ds_process_group))
         parameter.ds_tensor.data[used:] = 1  # the padding is uninitialised memory
-    return engine, optimizer
+    return engine, engine.basic_optimizer
 
 
 def weights_of(engine):

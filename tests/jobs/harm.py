@@ -7,6 +7,20 @@ from .known_faults import avoiding_known_faults
 from .outcome import outcome_of
 from .strategies import release_is
 
+# How an error that names its cause begins: ours, the script's own, and DeepSpeed's refusals.
+_NAMES_THE_CAUSE = (
+    "GradfixError",
+    "PeerError",
+    "NothingToTrain",
+    "RuntimeError: Loss scaling is required",
+    "RuntimeError: Direct calls to tensor.backward() are not supported",
+)
+
+
+def _is_unexplained(outcome):
+    is_named = outcome.detail.partition(": ")[2].startswith(_NAMES_THE_CAUSE)
+    return outcome.result != "right" and not (outcome.result == "error" and is_named)
+
 
 def _may_round_differently(job):
     """The cases of "Where a job that ran before changes" in docs/limits.md."""
@@ -33,9 +47,9 @@ def assert_no_harm(job):
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.does(*WITHIN_A_STEP))
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
-    elif patched.result in ("wrong", "warned", "hang"):
+    elif _is_unexplained(patched):
         # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.
         avoiding = avoiding_known_faults(job)
-        assert avoiding != job, f"the job hangs or is silently wrong, and no known fault explains it\n{story}"
+        assert avoiding != job, f"the job fails without naming a cause, and no known fault explains it\n{story}"
         assert_no_harm(avoiding)
     return stock.result, patched.result

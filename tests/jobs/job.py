@@ -28,6 +28,7 @@ class Config(NamedTuple):
     immediate: bool = False  # bf16's immediate_grad_update
     fetch_by_all_reduce: bool = False
     optimizes_frozen: bool = False  # whether the optimizer is given the frozen parameters too
+    muon: bool = False  # in place of SGD, without momentum; the biases are then frozen
 
     @property
     def loss_factor(self):

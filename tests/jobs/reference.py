@@ -11,6 +11,11 @@ RATE = 0.5
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
+def normalised(matrix, steps=0):
+    """Stands in for Muon's iteration, which magnifies rounding. It too needs the whole matrix, at any scale."""
+    return (matrix.double() / (matrix.double().norm() + 1e-30)).to(matrix.dtype)
+
+
 class Reference:
     def __init__(self, model, dtype, device, autocast=None):
         self.network, self.dtype, self.autocast = Network(model, is_reference=True).to(device, dtype), dtype, autocast
@@ -24,12 +29,13 @@ class Reference:
         self.sums = [torch.zeros_like(p, dtype=torch.float64) for p in self.network.parameters()]
         self.sizes = [each.clone() for each in self.sums]
 
-    def add(self, arguments, share):
+    def add(self, arguments, share, micro_batches):
+        """The loss is divided before the pass, as a job divides it, so that the model rounds alike."""
         self.network.zero_grad()
         with contextlib.suppress(InjectedFailure):
             with torch.autocast(arguments[0].device.type, self.autocast, enabled=self.autocast is not None):
                 loss = loss_in(self.network(*arguments))
-            loss.backward()
+            (loss / micro_batches).backward()
         for parameter, total, size in zip(self.network.parameters(), self.sums, self.sizes):
             if parameter.grad is not None:
                 total += parameter.grad.double() * share
@@ -38,6 +44,11 @@ class Reference:
     def scale(self, factor):
         for each in self.sums + self.sizes:
             each *= factor
+
+    def take_muon_step(self):
+        for total, size in zip(self.sums, self.sizes):
+            size /= total.norm() + 1e-30
+            total.copy_(normalised(total))
 
     def worst_miss(self, weights, clipping):
         """The largest error of an update, as a multiple of what rounding explains, with its parameter."""

@@ -24,6 +24,10 @@ LOADS = {
 }
 
 
+class NothingToTrain(Exception):
+    pass
+
+
 class Script:
     """`observe` is called with each engine that trains the job's model."""
 
@@ -49,8 +53,7 @@ class Script:
                     getattr(self, action.kind)(action)
             self.train([action for action in actions if action.kind in WITHIN_A_STEP])
             weights = engines.weights_of(self.engine)
-            self.reference.scale(self.job.config.loss_factor)
-            miss, name = self.reference.worst_miss(weights, self.job.config.clipping * self.job.config.loss_factor)
+            miss, name = self.worst_miss(weights)
             rivals = engines.weights_of(self.rival_engine) if self.rival_engine else []
             digest.update(repr([weight.tolist() for weight in weights + rivals]).encode())
             anywhere = torch.tensor(miss, device=self.device)
@@ -58,6 +61,14 @@ class Script:
             if anywhere > 1:
                 return f"step {self.step_number}: {name} is off by {miss:.3g} times what rounding explains", ""
         return "", digest.hexdigest()
+
+    def worst_miss(self, weights):
+        config = self.job.config
+        if config.muon:
+            self.reference.take_muon_step()
+            return self.reference.worst_miss(weights, clipping=0.0)
+        self.reference.scale(config.loss_factor)
+        return self.reference.worst_miss(weights, config.clipping * config.loss_factor)
 
     def start_engine(self, weights=()):
         from deepspeed.utils import set_z3_leaf_modules
@@ -85,15 +96,17 @@ class Script:
         return x, target, "ab" if fails_after else self.job.route(rank, self.step_number, number), fails_after
 
     def add_to_reference(self, number, fails_after=""):
-        share = 1 / (len(self.replicas) * self.job.config.micro_batches)
+        share = 1 / len(self.replicas)
         share /= 2 if fails_after and self.job.loop == "twice" else 1  # the first of its two passes fails
         for rank in self.replicas:
-            self.reference.add(self.batch(number, rank, fails_after), share)
+            self.reference.add(self.batch(number, rank, fails_after), share, self.job.config.micro_batches)
 
     def loss(self, number, fails_after=""):
         return loss_in(self.engine(*self.batch(number, fails_after=fails_after)))
 
     def backward(self, loss, is_last=True):
+        if not loss.requires_grad:
+            raise NothingToTrain("PyTorch raises here too")
         engine, count, loss = self.engine, self.job.config.micro_batches, loss * self.job.config.loss_factor
         if self.job.loop == "trainer":
             engine.set_gradient_accumulation_boundary(is_last)

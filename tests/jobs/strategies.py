@@ -22,6 +22,8 @@ def config_from(pick):
     ranks = pick(1, 1, 1, 2, 2, 2, 2, 3)
     tensor_parallel = ranks == 2 and pick(*[False] * 5, True)
     reduce_scatter = pick(True, True, True, False)
+    has_muon = (release_is(">=0.18.9") and not reduce_scatter) if stage == 3 else release_is(">=0.17.6")
+    muon = has_muon and pick(*[False] * 11, True)
     return Config(
         stage=stage,
         ranks=ranks,
@@ -40,7 +42,8 @@ def config_from(pick):
         predivide=pick(1.0, 1.0, 2.0, 4.0) if stage == 0 or not reduce_scatter else 1.0,
         immediate=precision == "bf16" and pick(False, False, False, True),
         fetch_by_all_reduce=stage == 3 and pick(*[False] * 7, True),
-        optimizes_frozen=pick(False, False, False, True),
+        optimizes_frozen=not muon and pick(False, False, False, True),
+        muon=muon,
     )
 
 
@@ -56,7 +59,7 @@ def model_from(pick, config):
         returns=pick("loss", "loss", "dict", "object"),
         route=pick("abc", "abc", "ab", "ca", "aba"),
         route_varies=pick("", "", "", "micro-batch", "micro-batch" if config.tensor_parallel else "rank"),
-        oddity=pick(*[""] * 10, *oddities),
+        oddity="" if config.muon else pick(*[""] * 10, *oddities),
     )
 
 
