@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
+from .....peers.hosts import host_group
 from .....views.zero import TILED, Zero, at_boundary, is_complete
 from .._collectives import least_over_ranks
 from ..gradients import Send, give_zero_gradient, open_buckets
+from . import PATCH
 
 _ABSENT = 2**62
 
@@ -141,7 +143,12 @@ class BucketOrder:
         """
         group, span = optimizer.dp_process_group, len(self.params) + 1
         rank = dist.get_rank(group)
-        bid, all_finished = least_over_ranks([rank * span + len(self.new) if self.new else _ABSENT, finished], group)
+        ours = [rank * span + len(self.new) if self.new else _ABSENT, finished]
+        if self.learning:
+            bid, all_finished = least_over_ranks(ours, group)
+        else:  # asked at every boundary while a parameter stays unused, so not through the device
+            device = torch.device(get_accelerator().current_device_name())
+            bid, all_finished = host_group(PATCH.id, group, device).least(ours)
         if bid == _ABSENT:
             return bool(all_finished)
         first, count = divmod(bid, span)
