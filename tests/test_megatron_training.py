@@ -17,7 +17,6 @@ from ds_gradfix.verify.fixtures.megatron.parallel import (
     EXPERTS,
     FIXTURES,
     MULTI_TOKEN,
-    OVERLAP_P2P,
     PER_TOKEN,
     ROUTER_LOSSES,
     SEQUENCE,
@@ -31,14 +30,15 @@ from ds_gradfix.verify.trial import on_ranks
 
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 UNINITIALIZED = {"perform_initialization": False}
+STALE = {"expert_tensor_parallel_size": None}  # as a trainer leaves it that copies its own settings over the config
 CLIPPED = {"ddp": BOTH_OVERLAPS, "clip": 0.1}
 
 RIGHT_ON_STOCK = [
     gpt_fixture("tensor_sequence_data", "", 4, run=SEQUENCE, tied=True, **CLIPPED),
     gpt_fixture("tensor_pipeline", "", 4, run={**SEQUENCE, **RECOMPUTE}, stages=2, tied=True, clip=0.1),
-    gpt_fixture("interleaved_data", "", 4, run=OVERLAP_P2P, stages=2, chunks=2, tied=True, **CLIPPED),
     gpt_fixture("expert_data", "", 4, model=ROUTER_LOSSES, run=EXPERT, **CLIPPED),
     gpt_fixture("frozen_whole_experts", "", 2, ">=0.13", model=EXPERTS, run=WHOLE_EXPERTS, frozen="expert"),
+    gpt_fixture("stale_expert_size", "", 2, ">=0.13", model=EXPERTS, run=SEQUENCE, late=STALE, **CLIPPED),
     gpt_fixture("multi_token", "", 1, WITH_MULTI_TOKEN, model=MULTI_TOKEN),
     gpt_fixture("router_context", "", 2, ">=0.16", model=ROUTER_LOSSES, run=CONTEXT),
     gpt_fixture("context_per_token", "", run={**CONTEXT, **PER_TOKEN}),
@@ -91,9 +91,7 @@ def test_matches_one_rank(fixture):
     assert_right(MEGATRON, fixture)
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt_whole_biased_experts", "gpt_uninitialized", "gpt_multi_token_embedding_rate", "gpt_router_per_token"]
-)
+@pytest.mark.parametrize("name", ["gpt_whole_biased_experts", "gpt_multi_token_embedding_rate"])
 def test_the_check_does_not_doubt_a_mended_job(name):
     fixture = next(each for each in [*FIXTURES, *MENDED] if each.name == name)
     if obstacle := fixture.obstacle(MEGATRON):

@@ -9,6 +9,7 @@ from ...registry import Handler, NotNeeded, Original, Patch
 from ...views.megatron_model import ModelConfig
 from . import seams
 from .distributed import expect_ddp
+from .experts import expert_shards
 
 
 def _probe() -> None:
@@ -27,8 +28,7 @@ def _would_average_wrongly(config: ModelConfig) -> bool:
     if config.calculate_per_token_loss:
         # With context parallelism, Megatron-LM's loss function has a factor that the average can cancel.
         return config.context_parallel_size == 1 and parallel_state.get_data_parallel_world_size() > 1
-    shards = config.tensor_model_parallel_size
-    return bool(config.num_moe_experts) and getattr(config, "expert_tensor_parallel_size", shards) != shards
+    return bool(config.num_moe_experts) and expert_shards(config) != config.tensor_model_parallel_size
 
 
 def _sum_instead(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:

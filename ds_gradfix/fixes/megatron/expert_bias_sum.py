@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ...registry import Patch
 from ...views.megatron_model import ModelConfig
 from .distributed import before_ddp
-from .experts import expect_expert_groups, in_expert_groups
+from .experts import expect_expert_groups, expert_shards, in_expert_groups
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _unmark_biases(config: ModelConfig, model: nn.Module) -> None:
     """An unsplit expert's gradient is complete after DDP's reduction. The other ranks hold copies, or other experts."""
-    if config.tensor_model_parallel_size == 1 or config.expert_tensor_parallel_size != 1:
+    if config.tensor_model_parallel_size == 1 or expert_shards(config) != 1:
         return
     for parameter in in_expert_groups(model):
         if getattr(parameter, "sequence_parallel", False):

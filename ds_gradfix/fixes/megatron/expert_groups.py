@@ -8,7 +8,7 @@ from ...registry import Field, Handler, NotNeeded, Original, Patch, Target
 from ...views.megatron_model import ModelConfig
 from . import seams
 from .distributed import before_ddp
-from .experts import expect_expert_groups, in_expert_groups
+from .experts import expect_expert_groups, expert_shards, in_expert_groups
 
 if TYPE_CHECKING:
     from torch import nn
@@ -28,7 +28,7 @@ def _choose_expert_groups(original: Original, layer: Any, *args: Any, **kwargs: 
     """Not later: from 0.18 the script lays out DDP's buffers by this mark before it builds DDP."""
     original(layer, *args, **kwargs)
     config: ModelConfig = layer.config
-    if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
+    if expert_shards(config) != config.tensor_model_parallel_size:
         for parameter in layer.experts.parameters():
             if getattr(parameter, "allreduce", False):
                 parameter.allreduce = False

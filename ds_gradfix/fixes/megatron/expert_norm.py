@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ...registry import NotNeeded, Patch, Target
 from ...views.megatron_model import ModelConfig
 from .distributed import before_ddp
-from .experts import expect_expert_groups, in_expert_groups
+from .experts import expect_expert_groups, expert_shards, in_expert_groups
 from .shards import count_in_norm
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def _mark_experts(config: ModelConfig, model: nn.Module) -> None:
     if config.tensor_model_parallel_size == 1:
         return
     for parameter in in_expert_groups(model):
-        has_no_copies = config.expert_tensor_parallel_size == 1 or getattr(parameter, "partition_dim", -1) >= 0
+        has_no_copies = expert_shards(config) == 1 or getattr(parameter, "partition_dim", -1) >= 0
         if has_no_copies and count_in_norm(parameter, 0):
             PATCH.changed_results(on_every_rank=False)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...registry import NotNeeded, Target
+from ...views.megatron_model import ModelConfig
 from .distributed import expect_ddp
 from .features import expect_module
 
@@ -19,6 +20,19 @@ def expect_expert_groups() -> None:
     expect_ddp()
     if "expert_tensor_parallel_size" not in _CHECK_CONFIG.words():
         raise NotNeeded("experts are always split as the other layers are")
+
+
+def expert_shards(config: ModelConfig) -> int:
+    """Into how many parts each expert is split. A trainer that edits a finished config can leave that size stale."""
+    from megatron.core import parallel_state
+
+    stated = getattr(config, "expert_tensor_parallel_size", None)
+    if stated is None or (
+        parallel_state.model_parallel_is_initialized()
+        and parallel_state.get_expert_tensor_parallel_world_size() != stated
+    ):
+        return config.tensor_model_parallel_size
+    return int(stated)
 
 
 def in_expert_groups(model: nn.Module) -> list[Any]:

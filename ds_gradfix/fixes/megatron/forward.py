@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, Sequence
 
-from ...registry import Handler, Seam
+from ...registry import Handler, Original, Seam
 from . import seams
 
 
@@ -26,18 +26,24 @@ def _is_loss_step(seam: Seam) -> bool:
     return seam is loss_step()
 
 
-def changing_the_loss(arguments: dict[str, Any], change: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
-    """The step's arguments, with what the script's loss function returns passed through `change`."""
-    if arguments.get("collect_non_loss_data"):
-        return arguments
+def changing_the_loss(seam: Seam, change: Callable[[Sequence[Any]], Any], original: Original) -> Original:
+    """The step, with what the script's loss function returns passed through `change`."""
 
     def changed(loss_function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda output: change(loss_function(output))
 
-    def forward(*inputs: Any) -> Any:
-        output, loss_function = arguments["forward_step_func"](*inputs)
+    def forward(step_function: Callable[..., Any], *inputs: Any) -> Any:
+        output, loss_function = step_function(*inputs)
         return output, changed(loss_function)
 
-    if "loss_func" in arguments:
-        return {**arguments, "loss_func": changed(arguments["loss_func"])}
-    return {**arguments, "forward_step_func": forward}
+    def step(*args: Any, **kwargs: Any) -> Any:
+        arguments = seam.by_name(args, kwargs)
+        if arguments.get("collect_non_loss_data"):
+            return original(*args, **kwargs)
+        if "loss_func" in arguments:
+            arguments["loss_func"] = changed(arguments["loss_func"])
+        else:
+            arguments["forward_step_func"] = partial(forward, arguments["forward_step_func"])
+        return original(*list(arguments.values())[: len(args)], **{name: arguments[name] for name in kwargs})
+
+    return step

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...peers.job import current_job
 from ...registry import Field, Handler, NotNeeded, Original, Patch
+from ...views.megatron import as_list
 from ...views.megatron_model import ModelConfig
 from . import seams
 from .features import expect_module
@@ -27,7 +28,7 @@ def _set_scale(original: Original, *args: Any, **kwargs: Any) -> Any:
     is_sparse = getattr(config, "experimental_attention_variant", None) == "dsa"
     if not (is_sparse and getattr(config, "dsa_indexer_loss_coeff", None) and torch.is_grad_enabled()):
         return result
-    scale = torch.ones(1, device=arguments["output_tensor"].device)
+    scale = torch.ones(1, device=as_list(arguments["output_tensor"])[0].device)
     if config.grad_scale_func is not None:
         scale = config.grad_scale_func(scale)
     per_token = _PER_TOKEN.set(current_job(), config.calculate_per_token_loss)

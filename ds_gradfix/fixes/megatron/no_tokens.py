@@ -29,10 +29,9 @@ def _count_at_least_one(results: Sequence[Any]) -> Sequence[Any]:
 
 
 def _guard_the_division(seam: Seam, original: Original, *args: Any, **kwargs: Any) -> Any:
-    arguments = seam.by_name(args, kwargs)
-    if arguments["config"].calculate_per_token_loss:  # the counts are then added up, and the total is guarded
+    if seam.by_name(args, kwargs)["config"].calculate_per_token_loss:  # only the total of the counts then divides
         return original(*args, **kwargs)
-    return original(**changing_the_loss(arguments, _count_at_least_one))
+    return changing_the_loss(seam, _count_at_least_one, original)(*args, **kwargs)
 
 
 PATCH: Patch = Patch(

@@ -42,7 +42,8 @@ def _note_step(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     step.micro_batches = arguments["num_microbatches"]
     step.shares = config.tensor_model_parallel_size * config.context_parallel_size
-    return original(**changing_the_loss(arguments, functools.partial(_expect_token_count, config)))
+    expect_count = functools.partial(_expect_token_count, config)
+    return changing_the_loss(seams.FORWARD_STEP, expect_count, original)(*args, **kwargs)
 
 
 def _expect_token_count(config: ModelConfig, results: Sequence[Any]) -> Any:
