@@ -77,3 +77,13 @@ def test_a_weight_that_is_read_without_its_module_is_refused():
 
     fixture = job(lambda step, rank: [0, 1, 3], "no module of its bucket was called", caller=bypassing)
     assert assert_right(MEGATRON, fixture).result == "refused"
+
+
+def test_gradients_that_are_cleared_by_hand():
+    """Up to 0.15 stock asserts without zero_grad_buffer."""
+
+    def by_hand(model):
+        model.zero_grad_buffer = lambda: [buffer.grad_data.zero_() for buffer in model.buffers]
+        return model
+
+    assert_right(MEGATRON, job(lambda step, rank: ALL, caller=by_hand))

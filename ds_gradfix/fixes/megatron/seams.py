@@ -85,7 +85,7 @@ _BEFORE_THE_BUFFERS = (
     "megatron-uninitialized-norm",
 )
 BUILD_DDP = Seam(f"{_DDP}.__init__", order=(*_BEFORE_THE_BUFFERS, *_OVERLAPS, "megatron-peers"), optional=True)
-DDP_FORWARD = Seam(f"{_DDP}.forward")
+DDP_FORWARD = Seam(f"{_DDP}.forward", order=_OVERLAPS)
 FINISH_SYNC = Seam(f"{_DDP}.finish_grad_sync", order=(*_OVERLAPS, "megatron-peers"), optional=True)
 START_SYNC = Seam(f"{_DDP}.start_grad_sync", order=_OVERLAPS)
 CLEAR_BUFFERS = Seam(f"{_DDP}.zero_grad_buffer")

@@ -20,6 +20,11 @@ def _probe() -> None:
         seam.expect(uses=["bucket_groups", "expert_parallel_bucket_groups"])
 
 
+def _needs_zero_grad_buffer() -> bool:
+    """From 0.16 a script may zero the gradients by hand, as long as it always does."""
+    return "is_first_batch" not in seams.GRADIENT_READY.words()
+
+
 PATCH = Patch(
     id="megatron-overlap-unused",
     fault="overlap_grad_reduce asserts, or sums the wrong buckets, when ranks or steps use different parameters",
@@ -34,6 +39,7 @@ PATCH = Patch(
     handlers=(
         Handler(seams.BUILD_DDP, _handlers.build),
         Handler(seams.CLEAR_BUFFERS, _handlers.begin_step),
+        Handler(seams.DDP_FORWARD, _handlers.look_before_forward, needed=_needs_zero_grad_buffer),
         Handler(seams.GRADIENT_READY, _handlers.count_gradient),
         Handler(seams.LAUNCH_BUCKET_GROUP, _handlers.launch_once),
         Handler(seams.START_SYNC, _handlers.start),

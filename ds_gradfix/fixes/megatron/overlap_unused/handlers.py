@@ -51,6 +51,12 @@ def begin_step(original: Original, model: DataParallel, *args: Any, **kwargs: An
     return original(model, *args, **kwargs)
 
 
+def look_before_forward(original: Original, model: DataParallel, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and (queue := _QUEUE.get(model)):
+        queue.look_for_old_sums()
+    return original(model, *args, **kwargs)
+
+
 def link_chunks(original: Original, **options: Any) -> Any:
     """The chunks of one model share their process groups, so they must share one order too."""
     chunks = [queue for chunk in as_list(options["model"])[::-1] if (queue := _queue_inside(chunk))]

@@ -7,6 +7,7 @@ import itertools
 import statistics
 from typing import Any, Callable
 
+import torch
 from torch.nn import Parameter
 
 from ....errors import GradfixError
@@ -72,6 +73,7 @@ class Queue:
         self.serial = next(_serials)  # names the model without keeping it alive
         self.chunks = [self]  # the queues of all chunks of an interleaved model, last chunk first
         self._order = list(self.slots)
+        self._held_sums: torch.Tensor | None = None  # whether the buffers did at this step's start, if that was seen
         self._begin(skipped_clearing=False)
 
     def _begin(self, skipped_clearing: bool) -> None:
@@ -88,6 +90,7 @@ class Queue:
             if not any(slot.first_round):
                 slot.first_round = slot.carried, sum(slot.arrived.values())
             slot.carried = 0
+        self._held_sums = None
         self._begin(skipped_clearing=False)
 
     def resume(self) -> None:
@@ -98,8 +101,18 @@ class Queue:
                     slot.carried += sum(slot.arrived.values())
                 queue._begin(skipped_clearing=True)
 
+    def look_for_old_sums(self) -> None:
+        """Before a forward pass that follows a step with no `zero_grad_buffer` in between."""
+        if self._finished and self.slots:
+            self._held_sums = torch.stack(
+                [each.grad_data.any() for group in self.slots for each in group.buckets]
+            ).any()
+
     def refuse_uncleared(self) -> None:
-        """A second reduction can multiply the last step's sums, and we cannot see whether the script zeroed them."""
+        """A second reduction can multiply the last step's sums, so the script must have been seen to zero them."""
+        held_sums, self._held_sums = self._held_sums, None
+        if held_sums is not None and not held_sums:
+            return
         slots = () if self.sent else self.slots.items()
         if any(slot.may_hold_old_sums(group, self._skipped_clearing) for group, slot in slots):
             raise GradfixError(
