@@ -16,6 +16,8 @@ from emulated.watch import harms
 SHIPPED = [pytest.param(f, fixture, id=f"{f.name}-{fixture.name}") for f in FRAMEWORKS for fixture in fixtures_of(f)]
 # What torch says where the emulator has no kernel.
 LACKS = {"'SparseCUDA' backend": "sparse tensors"}
+# This patch, which a job has to ask for, must learn on the host what the other ranks need next.
+MAY_WAIT_IN = ("stage3/diverging_ranks/",)
 
 
 def is_declared_faulty(fixture):
@@ -37,7 +39,7 @@ def test_fixture(framework, fixture):
         if message in stock.failure and message in patched.failure:
             pytest.skip(f"the emulator has no {lack}")
 
-    assert harms(stock, patched, is_right(fixture, stock)) == [], patched.output
+    assert harms(stock, patched, is_right(fixture, stock), MAY_WAIT_IN) == [], patched.output
     refused = fixture.refusal and fixture.refusal in patched.failure
     assert refused or is_right(fixture, patched), f"{patched.failure or max(patched.results)}\n{patched.output}"
     if is_right(fixture, stock) and not is_declared_faulty(fixture):
