@@ -22,15 +22,6 @@ def drawn_job(number):
     return job.with_config(overlap=True) if number % 2 else job
 
 
-def known_waits(job):
-    """While some parameter has never been used, zero-bucket-order asks about it in the last pass of each step.
-
-    If the script accumulates without telling DeepSpeed, every pass may be the last.
-    """
-    asks_in_every_pass = job.config.stage in (1, 2) and job.loop in ("by hand", "forwards first", "twice")
-    return ["zero/_collectives.py"] if asks_in_every_pass else []
-
-
 def is_right(run):
     return bool(run.results) and not any(wrong for wrong, _ in run.results)
 
@@ -45,7 +36,7 @@ def test_a_drawn_deepspeed_job(number, tmp_path_factory):
         return watched(DEEPSPEED, lambda device: Script(job, folder, observe, device).run(), job.config.ranks, plugin)
 
     stock, patched = run(STOCK), run(PATCHED)
-    assert harms(stock, patched, is_right(stock), known_waits(job)) == [], f"{job}\n{patched.output}"
+    assert harms(stock, patched, is_right(stock)) == [], f"{job}\n{patched.output}"
     assert is_right(patched) or not is_right(stock), f"{job}\n{patched.results}\n{patched.output}"
     if is_right(patched):
         checked = run(PATCHED, lambda engine: ds_gradfix.check(engine, steps=100))
