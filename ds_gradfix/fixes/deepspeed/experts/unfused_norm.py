@@ -35,8 +35,9 @@ def _with_experts(original: Original, wrapper: Fp16Wrapper, total_norm: float, *
     square = share_of_norm(_experts_of(wrapper), wrapper.mpu).square()
     if wrapper.mpu is not None:
         dist.all_reduce(square, group=wrapper.mpu.get_model_parallel_group())
-    norm = wrapper._global_grad_norm = math.sqrt(total_norm**2 + float(square))
-    if norm > total_norm and 0 < wrapper.clip_grad < norm / loss_scale_of(wrapper):
+    norm = math.sqrt(total_norm**2 + float(square))
+    unscaled = wrapper._global_grad_norm = norm / loss_scale_of(wrapper)
+    if norm > total_norm and 0 < wrapper.clip_grad < unscaled:
         PATCH.changed_results()
     return original(wrapper, norm, *args, **kwargs)
 
