@@ -88,6 +88,11 @@ def test_every_way_to_set_an_offloaded_gradient(stage, setter, runs_on):
     assert_all_right([partial(norms.edited, stage=stage, setter=setter)], runs_on=runs_on)
 
 
+def test_other_ways_to_set_the_sums_of_bf16():
+    runs = [partial(wrapped_updates.halved, config=wrapped_updates.IMMEDIATE)]
+    assert_all_right([*runs, partial(wrapped_updates.halved, vectorized=True)], runs_on=">=0.16.9")
+
+
 def test_other_norms():
     assert_all_right([partial(norms.clipped_by_hand, norm_type=order) for order in (0.5, 2, 3, math.inf)], ranks=1)
 

@@ -15,7 +15,11 @@ ZERO_MARK_NORM = Seam(
 )
 ZERO_HAS_OVERFLOW = Seam(f"{_ZERO}.has_overflow")
 ZERO_STATE = Seam(f"{_ZERO}.state_dict")
-ZERO_SET_GRADIENT = Seam("deepspeed.utils.tensor_fragment:set_full_hp_grad")
+ZERO_SET_GRADIENT = Seam(
+    "deepspeed.utils.tensor_fragment:set_full_hp_grad",
+    order=("engine-bf16-edited-gradient", "zero-offload-edited-norm"),
+    optional=True,
+)
 
 STAGE3_NORMS = Seam(f"{_STAGE3}._get_norm_groups")
 STAGE3_CHECK_OVERFLOW = Seam(f"{_STAGE3}._overflow_check_and_loss_scale_update")

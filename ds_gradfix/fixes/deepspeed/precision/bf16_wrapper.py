@@ -52,6 +52,7 @@ PATCH = Patch(
         "engine-bf16-reduce-order",
         "engine-bf16-norm-assertion",
         "engine-bf16-repeated-gradient",
+        "engine-bf16-edited-gradient",
         "engine-cpu-expert-norm",
         "engine-backward-prologue",
         "pipeline-bf16-clip",
