@@ -22,7 +22,7 @@ def gather(params: Sequence[torch.Tensor], wanted: Collection[int]) -> list[torc
         comm.allgather_fn(by_rank.view(-1), ours, group=group)
         for param, shards in zip(alike, by_rank.split([param.ds_tensor.numel() for param in alike], dim=1)):
             if param.ds_id in wanted:
-                param.data = shards.reshape(-1)[: param.ds_numel].view(param.ds_shape)
+                param.data = shards.contiguous().view(-1)[: param.ds_numel].view(param.ds_shape)
                 filled.append(param)
     return filled
 
