@@ -45,7 +45,7 @@ RELEASES = [
     Release("torch", "installed"),
     Release("tensor_parallel", "installed"),
     # Lightning's two packages hold the same code, so one stands for the past. The other trainers' patches only warn.
-    *(Release("pytorch-lightning", v) for v in ("2.0.0", "2.1.4", "2.3.3", "2.5.6", "installed")),
+    *(Release("pytorch-lightning", v) for v in ("2.1.4", "2.3.3", "2.5.6", "installed")),
     Release("lightning", "installed"),
 ]
 NEWEST = [

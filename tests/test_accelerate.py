@@ -69,7 +69,7 @@ def loop(job=None, environment=(), asks_for=None, max_norm=None):
     return reference.updates_beside(model)
 
 
-@pytest.mark.parametrize("job", [Job(1), Job(2), Job(2, offload=True), Job(3)], ids=["1", "2", "2-offload", "3"])
+@pytest.mark.parametrize("job", [Job(1), Job(3)], ids=["zero1", "zero3"])  # the tests below have ZeRO-2
 def test_the_flag_alone_gives_one_processs_update(job):
     assert run(loop, job._replace(clipping=0.0))[0].error < TOLERANCE
 
@@ -106,7 +106,7 @@ def test_the_flag_among_inline_settings_reaches_the_job(tmp_path):
 
 
 def test_so_do_its_options(tmp_path):
-    environment = launched_with("gradfix: {disable: [zero-bucket-order], check: true}", tmp_path)
+    environment = launched_with("gradfix: {disable: [zero-bucket-order]}", tmp_path)
     log = "\n".join(run(loop, environment=environment)[1])
     assert "zero-bucket-order is NOT applied" in log
 

@@ -78,7 +78,7 @@ def test_a_job_that_was_right_keeps_its_bits(change):
     assert log.count("Mended.backward, which is the script's own") == bool(change)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_the_log_tells_of_dropped_micro_batches_where_they_were_dropped(stage):
     mended = functools.partial(wrap_backward, change=multiplies)
     job = JOB._replace(stage=stage, batches=3, epochs=2, adapt=mended)

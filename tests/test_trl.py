@@ -51,7 +51,7 @@ def completion_log_probability(model, tokens):
 def dpo(job, folder):
     import trl
 
-    model, chosen, rejected = jobs.llama(), jobs.random_tokens(), jobs.random_tokens(seed=1)
+    model, chosen, rejected = jobs.llama(), jobs.random_tokens(), jobs.random_tokens(seed=1)  # never with LoRA
     rejected[:, :PROMPT] = chosen[:, :PROMPT]
     frozen = copy.deepcopy(model)
 
@@ -75,13 +75,11 @@ def dpo(job, folder):
 
 
 @pytest.mark.parametrize("train", [sft, dpo])
-@pytest.mark.parametrize("job", [Job(2, offload=True), Job(3, reentrant=False)], ids=["zero2-offload", "zero3"])
+@pytest.mark.parametrize(
+    "job", [Job(2, offload=True), Job(3, lora=True, reentrant=False)], ids=["zero2-offload", "zero3"]
+)
 def test_the_flag_alone_gives_one_processs_update(train, job, tmp_path):
     assert run(train, job, tmp_path)[0].error < TOLERANCE
-
-
-def test_sft_with_lora_under_zero3(tmp_path):
-    assert run(sft, Job(3, lora=True, reentrant=False), tmp_path)[0].error < TOLERANCE
 
 
 def grpo(job, folder, **changes):

@@ -46,7 +46,7 @@ class Patch(NamedTuple):
     probe: Probe | None = None
     handlers: tuple[Handler, ...] = ()
     shares: tuple[Shared, ...] = ()
-    mends: bool = True  # False for one that only saves time or memory; `fault` then says what is wasted
+    mends: bool = True  # False for one that only saves time or memory or, with `silent`, only warns
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
     replaces: tuple[str, ...] = ()  # patches of the same framework that are not needed while this one is on
 
