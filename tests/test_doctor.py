@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from ds_gradfix.activation import REGISTRY
 from ds_gradfix.activation.facts import facts_of
+from ds_gradfix.activation.megatron_facts import facts_of_arguments
 from ds_gradfix.cli import diagnosis, main
+from ds_gradfix.cli.unpatched import UNPATCHED
 
 FP16 = '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 4}'
 
@@ -59,6 +62,13 @@ def test_the_rarer_settings_are_read_and_never_rejected():
     assert (facts["autocast"], facts["optimizer"], facts["autotp"]) == ({"bf16"}, {"muon"}, {True, False})
     assert facts["hpz"] == facts["overlap_comm"] == facts["fetch_by_all_reduce"] == {True}
     assert "sparse_gradients" not in facts
+
+
+def test_faults_name_only_facts_that_exist():
+    """A misspelt one would count as unknown, and its fault would be listed for every job."""
+    known = {*facts_of({}, "0.20.3"), *facts_of_arguments([])}
+    faults = [*(patch for _, patch in REGISTRY.all_patches()), *UNPATCHED]
+    assert {name for fault in faults for needs in fault.configs for name in needs} <= known
 
 
 def test_a_disabled_patch_is_pointed_out(diagnose):

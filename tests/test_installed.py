@@ -165,6 +165,7 @@ def snapshot():
 stock = snapshot()
 import ds_gradfix
 states = {row.id: row.state for row in ds_gradfix.status() if row.framework == "deepspeed"}
+assert states.pop("zero-stage3-diverging-ranks") == "disabled"
 assert states["pipeline-boundary"] == "applied" and set(states.values()) <= {"applied", "not needed"}, states
 assert snapshot() != stock
 ds_gradfix.revert()
