@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....registry import Handler, NotNeeded, Original, Patch, Seam
+from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
 from .._overrides import overriding
-from .seams import ENGINE
-
-REDUCE_SPARSE = Seam(f"{ENGINE}.sparse_allreduce")
+from ..norms import seams
 
 
 def _probe() -> None:
-    REDUCE_SPARSE.expect(uses=["sparse_all_gather"])
-    mentions = REDUCE_SPARSE.operands().count("gradient_predivide_factor")
+    seams.REDUCE_SPARSE.expect(uses=["sparse_all_gather"])
+    mentions = seams.REDUCE_SPARSE.operands().count("gradient_predivide_factor")
     if mentions != 1:
         raise NotNeeded("sparse_allreduce uses the factor both ways, or not at all")
 
@@ -39,5 +37,5 @@ PATCH = Patch(
     configs=({"zero_stage": (0,), "predivide": (True,), "prescale": (False,)},),
     only_if="the model has an embedding with sparse=True, or any embedding and sparse_gradients is on",
     probe=_probe,
-    handlers=(Handler(REDUCE_SPARSE, _without_factor, concerns=_multiplies),),
+    handlers=(Handler(seams.REDUCE_SPARSE, _without_factor, concerns=_multiplies),),
 )

@@ -1,6 +1,7 @@
-"""The functions that measure gradients, or decide to skip a step. Each order is outermost first."""
+"""The functions that measure or average gradients, or decide to skip a step. Each order is outermost first."""
 
 from ....registry import Seam
+from ..engine.seams import ENGINE
 from ..pipeline.seams import PIPELINE
 from ..precision.seams import FUSED
 from ..stage3.seams import OPTIMIZER as _STAGE3
@@ -29,4 +30,5 @@ STAGE3_SET_LOCAL_GRADIENT = Seam(f"{_STAGE3}.set_local_grad_for_param")
 STAGE3_UPDATE_GRADIENTS = Seam(f"{_STAGE3}.update_fp32_grad_for_param_vectorized", optional=True)
 
 FUSED_UNSCALE = Seam(f"{FUSED}.unscale_and_clip_grads", order=("engine-bf16-fused-skip", "engine-fused-expert-norm"))
+REDUCE_SPARSE = Seam(f"{ENGINE}.sparse_allreduce")
 PIPELINE_STEP = Seam(f"{PIPELINE}._exec_optimizer_step")

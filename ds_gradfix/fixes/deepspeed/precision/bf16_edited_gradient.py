@@ -5,25 +5,19 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
-from ....registry import Field, Handler, NotNeeded, Original, Patch, Seam
+from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.updates import Bf16Update
 from ..norms.seams import ZERO_SET_GRADIENT
-from .seams import BF16
+from . import seams
 
 if TYPE_CHECKING:
     import torch
 
-_ACCESSORS = "deepspeed.utils.tensor_fragment"
-LINK = Seam(f"{BF16}._link_all_hp_params")
-GET = Seam(f"{_ACCESSORS}:safe_get_full_grad")
-SET = Seam(f"{_ACCESSORS}:safe_set_full_grad", optional=True)
-UPDATE = Seam(f"{_ACCESSORS}:safe_update_full_grad_vectorized", optional=True)
-
 
 def _probe() -> None:
-    LINK.expect(uses=["fp32_groups_gradient_dict"])
-    GET.expect(starts_with=["param"], uses=["grad", "get_full_hp_grad"])
-    if SET.exists() and "_hp_grad" in SET.words():
+    seams.BF16_LINK.expect(uses=["fp32_groups_gradient_dict"])
+    seams.GET_GRADIENT.expect(starts_with=["param"], uses=["grad", "get_full_hp_grad"])
+    if seams.SET_GRADIENT.exists() and "_hp_grad" in seams.SET_GRADIENT.words():
         raise NotNeeded("safe_set_full_grad knows about BF16_Optimizer's sums")
 
 
@@ -97,11 +91,11 @@ PATCH = Patch(
     only_if="DeepSpeed picks BF16_Optimizer, and the script calls safe_set_full_grad or safe_get_full_grad",
     probe=_probe,
     handlers=(
-        Handler(LINK, _note_sums),
-        Handler(GET, _get, needed=lambda: "_hp_grad" not in GET.words()),
-        Handler(SET, _set),
+        Handler(seams.BF16_LINK, _note_sums),
+        Handler(seams.GET_GRADIENT, _get, needed=lambda: "_hp_grad" not in seams.GET_GRADIENT.words()),
+        Handler(seams.SET_GRADIENT, _set),
         Handler(ZERO_SET_GRADIENT, _set_sum),
-        Handler(UPDATE, _update),
+        Handler(seams.UPDATE_GRADIENTS, _update),
     ),
 )
 _SUM: Field[Any] = Field(PATCH.id, lambda parameter: None)

@@ -6,20 +6,19 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ....registry import Field, Handler, NotNeeded, Original, Patch, Seam
+from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.updates import Bf16Update
-from .seams import BF16
+from . import seams
 
 if TYPE_CHECKING:
     import torch
 
-ADD_AT_ONCE = Seam(f"{BF16}.accumulate_hp_grads_and_remove_lp")
-CLEAR = Seam(f"{BF16}.clear_lp_grads")
-
 
 def _probe() -> None:
-    ADD_AT_ONCE.expect(starts_with=["self", "lp_param"], uses=["clear_lp_grads"])
-    if "grad" in ADD_AT_ONCE.words() or not any(operand is False for operand in ADD_AT_ONCE.operands()):
+    seams.BF16_ADD_AT_ONCE.expect(starts_with=["self", "lp_param"], uses=["clear_lp_grads"])
+    if "grad" in seams.BF16_ADD_AT_ONCE.words() or not any(
+        operand is False for operand in seams.BF16_ADD_AT_ONCE.operands()
+    ):
         raise NotNeeded("a gradient is cleared as soon as it has been added")
 
 
@@ -71,8 +70,8 @@ PATCH = Patch(
     only_if="immediate_grad_update is on, the default in 0.16.5 to 0.17.0, and reentrant checkpoints share weights",
     probe=_probe,
     handlers=(
-        Handler(ADD_AT_ONCE, _add),
-        Handler(CLEAR, _clear, concerns=lambda optimizer: optimizer.immediate_grad_update),
+        Handler(seams.BF16_ADD_AT_ONCE, _add),
+        Handler(seams.BF16_CLEAR, _clear, concerns=lambda optimizer: optimizer.immediate_grad_update),
     ),
 )
 _COUNTED = Field(PATCH.id, _Counted, _Counted.close)

@@ -39,3 +39,11 @@ BF16_STEP = Seam(
 )
 BF16_NORM = Seam("deepspeed.runtime.bf16_optimizer:get_global_norm_of_tensors", aliased=False)
 BF16_GRADS_FOR_NORM = Seam(f"{BF16}.get_grads_for_norm")
+BF16_ADD_AT_ONCE = Seam(f"{BF16}.accumulate_hp_grads_and_remove_lp")
+BF16_CLEAR = Seam(f"{BF16}.clear_lp_grads")
+BF16_LINK = Seam(f"{BF16}._link_all_hp_params")
+
+_ACCESSORS = "deepspeed.utils.tensor_fragment"
+GET_GRADIENT = Seam(f"{_ACCESSORS}:safe_get_full_grad")
+SET_GRADIENT = Seam(f"{_ACCESSORS}:safe_set_full_grad", optional=True)
+UPDATE_GRADIENTS = Seam(f"{_ACCESSORS}:safe_update_full_grad_vectorized", optional=True)
