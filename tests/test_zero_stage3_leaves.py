@@ -14,7 +14,7 @@ import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, engine_loop, train
 from ds_gradfix.verify.fixtures.deepspeed.stage3_modules import releasing, two_passes_loop
-from ds_gradfix.verify.fixtures.deepspeed.zero import branch_by_rank
+from ds_gradfix.verify.fixtures.deepspeed.zero import LeafThatIsNeverCalled, branch_by_rank
 from ds_gradfix.verify.ranks import RanksCrashed
 from ds_gradfix.verify.trial import on_ranks
 
@@ -144,3 +144,10 @@ def test_a_leaf_goes_back_to_stocks_hook_when_the_patch_is_turned_off():
         assert not any(isinstance(hook, functools.partial) for hook in engine.module.branches._backward_hooks.values())
 
     assert_matches(releasing(), 1, loop=loop, **options())
+
+
+def test_a_leaf_that_is_never_called_may_use_another_part_in_a_later_step():
+    def route(batch):
+        return "ab" if batch.step == 3 else "a"
+
+    assert_matches(releasing(), 2, model=LeafThatIsNeverCalled, route=route, micro_batches=1, steps=5)

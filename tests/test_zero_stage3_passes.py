@@ -1,6 +1,7 @@
 """ZeRO-3 under checkpoints and retained graphs: right gradients, and no weight gathered for longer."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,3 +158,14 @@ def test_a_fetch_by_all_reduce_on_three_ranks():
 def test_zero3_on_a_stand_in_for_an_old_torch():
     require(DEEPSPEED)
     assert max(on_ranks(DEEPSPEED, lambda device: compare(without_node_lookup(device, 3)).error, 1)) < 1e-4
+
+
+def test_a_model_that_returns_an_object_may_have_an_input_that_needs_a_gradient():
+    class Judge(Net):
+        def forward(self, x, target, route):
+            return SimpleNamespace(loss=super().forward(x, target, route))
+
+        def loss(self, call, x, target, route):
+            return call(x.clone().requires_grad_(), target, route).loss
+
+    assert_matches(releasing(), 1, model=Judge, micro_batches=2)

@@ -32,6 +32,7 @@ PATCH = Patch(
     probe=_probe,
     handlers=(
         Handler(seams.INIT, _handlers.follow_leaves),
+        Handler(seams.READ_FROM_OUTSIDE, _handlers.forget_the_trace),
         Handler(seams.EPILOGUE, _handlers.reduce_the_rest, concerns=_has_leaves),
         Handler(seams.BEFORE_STEP, _handlers.refuse_unreduced, concerns=_has_leaves),
     ),

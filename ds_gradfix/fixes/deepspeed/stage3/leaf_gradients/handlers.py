@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, Callable
+
+import torch
 
 from .....errors import GradfixError
 from .....registry import Field, Original
-from .....views.stage3 import Stage3, ids_in_buckets, unreduced_in_leaves
+from .....views.stage3 import Stage3, coordinator_of, ids_in_buckets, unreduced_in_leaves
 from ...zero.names import names_in
 from . import PATCH
 from .leaf import Leaf
@@ -23,11 +26,25 @@ def _close(leaves: list[Leaf]) -> None:
 
 
 _LEAVES = Field(PATCH.id, _leaves_of, close=_close)
+_OPTIMIZER: Field[Callable[[], Stage3 | None]] = Field(PATCH.id, lambda leaf: lambda: None)
 
 
 def follow_leaves(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
     _LEAVES.of(optimizer)
+    for module in optimizer.leaf_parameters:
+        _OPTIMIZER.set(module, weakref.ref(optimizer))
+
+
+def forget_the_trace(original: Original, module: torch.nn.Module, parameter: torch.Tensor) -> Any:
+    """A leaf that is never called has its parts gathered as `module` reads them. The recorded order lacks a new one."""
+    optimizer = (_OPTIMIZER.get(getattr(parameter, "ds_z3_leaf_module", None)) or (lambda: None))()
+    if optimizer is not None and id(parameter) not in getattr(module, "_external_params", ()):
+        coordinator: Any = coordinator_of(optimizer)
+        if coordinator.is_complete_trace():
+            PATCH.acted()
+            coordinator._invalidate_trace()
+    return original(module, parameter)
 
 
 def reduce_the_rest(original: Original, optimizer: Stage3) -> Any:

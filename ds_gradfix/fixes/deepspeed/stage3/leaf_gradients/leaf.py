@@ -12,11 +12,9 @@ from typing import Any, Callable, Sequence
 
 import torch
 
-from .....containers import found_in
 from .....views.stage3 import Stage3, reduce_buckets_holding
+from ..outputs import entries_in
 from . import PATCH
-
-_GATHERING_NODE = "PreBackwardFunctionForModule"  # ZeRO-3 puts one on each output that it finds
 
 
 class Leaf:
@@ -53,10 +51,9 @@ class Leaf:
     def _after_forward(self, module: torch.nn.Module, inputs: Sequence[Any], output: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        outputs = [tensor for tensor in _tensors_in(output) if tensor.grad_fn is not None]
-        gathering = [tensor for tensor in outputs if type(tensor.grad_fn).__name__.startswith(_GATHERING_NODE)]
-        for tensor in gathering or outputs:
-            tensor.register_hook(functools.partial(self._enter, not gathering))
+        tensors, will_gather = entries_in(output, module)
+        for tensor in tensors:
+            tensor.register_hook(functools.partial(self._enter, not will_gather))
         if self._stock_hooks:
             # torch has joined the inputs in one node. DeepSpeed's hook is on it already, and so goes first.
             nodes = [each.grad_fn for each in inputs if isinstance(each, torch.Tensor) and each.grad_fn is not None]
@@ -91,7 +88,3 @@ class Leaf:
                 param.grad = torch.empty_like(param)  # torch insists on the present shape, which may be a released one
                 param.grad.data = param.new_zeros(param.ds_shape)
             optimizer.reduce_ready_partitions_and_remove_grads(param)
-
-
-def _tensors_in(output: Any) -> list[torch.Tensor]:
-    return found_in(output, torch.Tensor) or found_in(getattr(output, "__dict__", None), torch.Tensor)
