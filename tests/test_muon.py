@@ -46,7 +46,7 @@ def overflow_once(step, engine):
 JOBS = {
     "fp16_without_zero": (MuonJob({**GROWING_SCALE, **CLIPPED}), 1),
     "bf16_optimizer": (MuonJob({**FP32_SUMS, **CLIPPED}), 2),
-    "three_ranks_in_turn": (MuonJob({**zero(1, round_robin_gradients=True), **CLIPPED}), 3),
+    "three_ranks_in_turn": (MuonJob({**zero(1, round_robin_gradients=True), **CLIPPED}, vector_trains=False), 3),
     "offload": (MuonJob({**zero(2, offload=True), **STATIC_SCALE, **CLIPPED}), 2),
     "changing_scale": (MuonJob({**zero(2), **GROWING_SCALE}, before_step=overflow_once), 2),
     "many_backwards": (MuonJob({**zero(2), "gradient_accumulation_steps": 1}, loop=many_backwards_loop), 1),
@@ -57,6 +57,8 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 def test_updates(name):
+    if name == "bf16_optimizer" and is_release("==0.19.7"):
+        pytest.skip("DeepSpeed refuses it, and names the cause")
     assert_right(DEEPSPEED, fixture_of(*JOBS[name]))
 
 
@@ -64,9 +66,10 @@ def test_updates(name):
     ("config", "ranks", "micro_batches", "right_on"),
     [
         ({**zero(1), **BF16, **NEVER_CLIPPED}, 1, 2, "!=0.19.7"),
-        (zero(2, reduce_scatter=False), 2, 2, "!=0.19.7"),
+        (zero(2, reduce_scatter=False), 2, 2, ">=0.18.3,!=0.19.7"),
         ({**zero(2), **STATIC_SCALE}, 2, 2, ">=0.19.8"),
-        ({**ZERO3, **BF16, **NEVER_CLIPPED}, 2, 1, HAS_MUON_IN_STAGE3),
+        ({**ZERO3, **BF16, **NEVER_CLIPPED}, 1, 1, ">=0.18.9,<0.19.8"),
+        ({**ZERO3, **BF16, **NEVER_CLIPPED}, 2, 1, ">=0.19.8"),
         ({**zero(2, offload=True), **NEVER_CLIPPED}, 2, 1, ">=0.19.8"),
     ],
 )
@@ -94,11 +97,13 @@ def resume(job, folder, saves, device):
 @pytest.mark.parametrize("plugins", [(PATCHED, STOCK), (STOCK, PATCHED)], ids=["to_stock", "from_stock"])
 def test_the_momentum_resumes_with_and_without_the_plugin(config, plugins, tmp_path):
     job = MuonJob(config, micro_batches=1)
-    if is_release("==0.19.7"):
+    is_stage3 = config["zero_optimization"]["stage"] == 3
+    if is_release("==0.19.7") and not is_stage3:
         pytest.skip("stock loses momentum in every step")
+    ranks = 1 if is_stage3 and is_release("<0.19.8") else 2  # stock gathers unequal shapes there, which gloo cannot
     for saves, plugin in zip((True, False), plugins):
         run = functools.partial(resume, job, str(tmp_path), saves)
-        assert_right(DEEPSPEED, fixture_of(job, 2)._replace(run=run), plugin)
+        assert_right(DEEPSPEED, fixture_of(job, ranks)._replace(run=run), plugin)
 
 
 def test_a_momentum_resumes_in_the_unit_of_the_saved_loss_scale(tmp_path):

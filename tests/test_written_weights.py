@@ -90,6 +90,18 @@ def test_the_fused_wrapper():
     assert_runs(run, 1)
 
 
+def test_a_convolution_in_channels_last():
+    def run(device):
+        engine = start_engine(torch.nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last), STATIC_SCALE)
+        wanted = torch.arange(16.0).view(2, 2, 2, 2)
+        engine.module.weight.data.copy_(wanted)
+        engine.backward(engine.module.weight.float().sum())
+        engine.step()
+        return [("weight", engine.module.weight, wanted - RATE)]
+
+    assert_runs(run, 1)
+
+
 def test_one_element_through_data_in_every_step():
     def run(device):
         engine, rows = start_engine(torch.nn.Linear(1000, 1, bias=False), zero(1)), []

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Iterable
 
-from ....registry import Handler, Original, Patch
+from ....registry import Handler, Original, Patch, Target
 from ....views.checkpoint import SavedEngine
+from ..stage3.seams import OPTIMIZER
 from . import seams
 
 
@@ -17,8 +18,8 @@ def _probe() -> None:
 
 
 def _ignores_updates() -> bool:
-    """Fixed code passes the flag on to both copies: once as a variable and once as a keyword for each."""
-    return seams.PARTITION.operands().count("has_been_updated") < 3
+    """One change mended this and the load of trainable weights."""
+    return "invalidate_secondary_tensor" not in Target(f"{OPTIMIZER}.checkpoint_event_epilogue").words()
 
 
 def _drop_copies(params: Iterable[Any]) -> list[Any]:

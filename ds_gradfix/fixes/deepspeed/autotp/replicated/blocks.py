@@ -18,6 +18,7 @@ from .region import region_before
 
 _ROWS = tuple(getattr(layers, name) for name in ("LinearAllreduce", "SubParamLinearAllreduce") if hasattr(layers, name))
 _COLUMNS = tuple(getattr(layers, name) for name in ("LinearLayer", "SubParamLinearLayer") if hasattr(layers, name))
+_CUT_THEIR_INPUT = ("LmHeadLinearAllreduce", "LinearAllreduceWithReplicatedInput")  # which all ranks have whole
 _SAME = 0.01  # the relative difference up to which the ranks' gradients are copies of one another
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
@@ -94,8 +95,7 @@ def _blocks(root: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
     modules = dict(root.named_modules())
     for name, row in modules.items():
         is_split = isinstance(row, _ROWS) and row.mp_group is not None and dist.get_world_size(row.mp_group) > 1
-        # An output head cuts its shard out of a replicated input.
-        while name and is_split and not isinstance(row, layers.LmHeadLinearAllreduce):
+        while name and is_split and type(row).__name__ not in _CUT_THEIR_INPUT:
             name = name.rpartition(".")[0]
             if any(isinstance(module, _COLUMNS) for module in modules[name].modules()):
                 yield name or "the model", modules[name], row

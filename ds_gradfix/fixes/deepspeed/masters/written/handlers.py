@@ -38,7 +38,11 @@ _WATCH = Field(PATCH.id, _watch_for)
 
 def _adopt(part: Part, written: torch.Tensor) -> torch.Tensor:
     """Where the weight is still the rounded master, the master keeps its further bits. Returns whether any differed."""
-    master = part.master.detach().view(-1).narrow(0, part.piece.offset, part.piece.length)
+    master = part.master.detach()
+    if master.is_contiguous():
+        master = master.view(-1).narrow(0, part.piece.offset, part.piece.length)
+    else:  # the copy of one whole weight, such as a convolution's in channels_last
+        written = written.view(master.shape)
     differs = []
     for kept, new in zip(master.split(_CHUNK), written.split(_CHUNK)):
         new = new.to(kept.device)

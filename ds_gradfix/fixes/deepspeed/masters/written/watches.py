@@ -14,7 +14,7 @@ from .....views.layout.deepspeed_masters import Optimizers
 _VERSION, _PARTITION_VERSION = attrgetter("_version"), attrgetter("ds_tensor._version")
 _SAMPLES = 16  # of each parameter
 _CLOSE_STEPS = 2  # after a start or a load: scripts write once before their first step, or after every one
-_INTEGERS = {2: torch.int16, 4: torch.int32}
+_INTEGERS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
 
 class Part(NamedTuple):
@@ -119,6 +119,8 @@ class WholeWatch(Watch):
             for parts in self._parts_by_master
         ]
         self._places = [places.to(self._params[0].device) for places in self._places]
+        is_plain = all(type(param.data) is torch.Tensor and param.dtype in _INTEGERS for param in self._params)
+        self._can_be_read = is_plain and bool(self._parts) and len({param.device for param in self._params}) == 1
         self._writes_unseen = False  # the script is known to write through `.data`
         self.start_over()
 
@@ -150,10 +152,10 @@ class WholeWatch(Watch):
 
     @torch.no_grad()
     def _take_marks(self) -> torch.Tensor | None:
-        """A row for each part. None while the weights are offloaded."""
-        weights = _rounded_masters(self._wrapper)
-        if not self._parts or weights[0].device != self._places[0].device or not self._params[0].numel():
+        """A row for each part. None for weights that are offloaded, quantised or spread over devices."""
+        if not self._can_be_read or getattr(self._wrapper, "offloaded_states", None):
             return None
+        weights = _rounded_masters(self._wrapper)
         marks = torch.cat(list(map(torch.take, weights, self._places))).float().view(torch.int32).view(-1, _SAMPLES)
         if not self._is_close:
             return marks
@@ -170,5 +172,5 @@ class WholeWatch(Watch):
 
 
 def _checksum(flat: torch.Tensor, piece: Piece) -> torch.Tensor:
-    integers = _INTEGERS[flat.element_size()]  # a sum in a wider type would copy the tensor
+    integers = _INTEGERS[flat.dtype]  # a sum in a wider type would copy the tensor
     return flat.detach().reshape(-1).narrow(0, piece.offset, piece.length).view(integers).sum(dtype=integers).int()
