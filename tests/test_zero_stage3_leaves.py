@@ -12,7 +12,7 @@ from zero_support import assert_matches
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, engine_loop, train
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, engine_loop, start_engine, train, zero
 from ds_gradfix.verify.fixtures.deepspeed.stage3_modules import releasing, two_passes_loop
 from ds_gradfix.verify.fixtures.deepspeed.zero import LeafThatIsNeverCalled, branch_by_rank
 from ds_gradfix.verify.ranks import RanksCrashed
@@ -151,3 +151,13 @@ def test_a_leaf_that_is_never_called_may_use_another_part_in_a_later_step():
         return "ab" if batch.step == 3 else "a"
 
     assert_matches(releasing(), 2, model=LeafThatIsNeverCalled, route=route, micro_batches=1, steps=5)
+
+
+def test_another_engines_pass_through_a_leaf_can_be_cleared():
+    def loop(engine, forwards):
+        rival = start_engine(torch.nn.Linear(1, 1), zero(1))
+        rival.backward(rival(forwards[0](engine)[None]).sum())
+        engine.module.zero_grad()
+        engine_loop(engine, forwards)
+
+    assert_matches(releasing(), 1, loop=loop, **options("dict"))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .....registry import Handler, Patch, Target, lazy_module
 from .....views.stage3 import Stage3
+from ...engine import seams as engine_seams
 from .. import seams
 
 _handlers = lazy_module(f"{__name__}.handlers")
@@ -16,6 +19,14 @@ def _probe() -> None:
 
 def _has_leaves(optimizer: Stage3) -> bool:
     return bool(optimizer.leaf_parameters)
+
+
+def _engine_has_leaves(engine: Any) -> bool:
+    return bool(getattr(engine.optimizer, "__dict__", {}).get("leaf_parameters"))
+
+
+def _only_counts_hooks() -> bool:
+    return engine_seams.POST_HOOK.exists() and "queue_post_backward_callback" not in engine_seams.PROLOGUE.words()
 
 
 PATCH = Patch(
@@ -33,6 +44,7 @@ PATCH = Patch(
     handlers=(
         Handler(seams.INIT, _handlers.follow_leaves),
         Handler(seams.READ_FROM_OUTSIDE, _handlers.forget_the_trace),
+        Handler(engine_seams.PROLOGUE, _handlers.end_the_pass_in_any_case, _only_counts_hooks, _engine_has_leaves),
         Handler(seams.EPILOGUE, _handlers.reduce_the_rest, concerns=_has_leaves),
         Handler(seams.BEFORE_STEP, _handlers.refuse_unreduced, concerns=_has_leaves),
     ),

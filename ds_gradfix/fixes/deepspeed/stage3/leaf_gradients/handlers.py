@@ -14,6 +14,8 @@ from ...zero.names import names_in
 from . import PATCH
 from .leaf import Leaf
 
+_HOOKS_TO_COME = "_remaining_grad_acc_hooks"
+
 
 def _leaves_of(optimizer: Stage3) -> list[Leaf]:
     """None if the hooks have been removed, as by DeepCompile, which reduces by itself."""
@@ -53,7 +55,16 @@ def reduce_the_rest(original: Original, optimizer: Stage3) -> Any:
     for leaf in leaves:
         if leaf.awaits_reduction or (stray and not stray.isdisjoint(map(id, leaf.params))):
             leaf.reduce(optimizer)
+    if vars(optimizer).get(_HOOKS_TO_COME):  # a leaf's hook has stayed away, and the next pass must count afresh
+        vars(optimizer)[_HOOKS_TO_COME] = 0
     return original(optimizer)
+
+
+def end_the_pass_in_any_case(original: Original, engine: Any) -> Any:
+    """0.18.3 and 0.18.4 end another engine's pass by counting hooks, among them one for each leaf."""
+    if torch._C._current_graph_task_id() != -1:  # the callback does nothing if the count has ended the pass
+        torch.autograd.Variable._execution_engine.queue_callback(engine.optimizer.run_grad_acc_post_hooks)
+    return original(engine)
 
 
 def refuse_unreduced(original: Original, optimizer: Stage3) -> Any:
