@@ -60,7 +60,10 @@ class Branches(nn.ModuleDict):
         for name in route:
             if name == fails_after and hidden.requires_grad:
                 hidden.register_hook(_fail)
-            layer = functools.partial(_in_tiles, self[name]) if self.is_tiled and name == "a" else self[name]
+            is_tiled = (
+                self.is_tiled and name == "a" and hidden.requires_grad
+            )  # else it has no graph, in one process too
+            layer = functools.partial(_in_tiles, self[name]) if is_tiled else self[name]
             if self.model.checkpoint:
                 layer = functools.partial(checkpoint, layer, use_reentrant=self.model.checkpoint == "reentrant")
             hidden = hidden + layer(hidden).tanh()
