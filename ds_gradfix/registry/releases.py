@@ -51,6 +51,7 @@ def _distribution(name: str, folder: str | None) -> _Distribution | None:
     return _Distribution(found.version, bool(found.read_text("RECORD")) and not found.read_text("direct_url.json"))
 
 
+@functools.lru_cache(maxsize=None)
 def release_of(version: str | None) -> Version | None:
     """Dev, candidate and local versions count as their release. An unbuilt checkout's 0.0.0 says nothing."""
     try:
@@ -60,6 +61,7 @@ def release_of(version: str | None) -> Version | None:
     return release if any(release.release) else None
 
 
+@functools.lru_cache(maxsize=None)
 def may_hold(releases: str, version: str | None) -> bool:
     """Whether the version is in the range. An unknown one may be, so only the code's shape can rule it out."""
     release = release_of(version)
@@ -78,8 +80,12 @@ def is_past(patch: Patch, version: str | None) -> bool:
     """Whether the version comes after the patch's range. A checkout can have such a number and still lack the fix."""
     if not patch.fixed_in or may_hold(patch.affected, version):
         return False
-    bounds = [Version(each.version) for part in patch.affected.split("||") for each in SpecifierSet(part)]
-    return may_hold(f">={max(bounds)}", version)
+    return may_hold(f">={_last_bound(patch.affected)}", version)
+
+
+@functools.lru_cache(maxsize=None)
+def _last_bound(releases: str) -> Version:
+    return max(Version(each.version) for part in releases.split("||") for each in SpecifierSet(part))
 
 
 def is_untested(framework: Framework, version: str | None) -> bool:
