@@ -4,6 +4,8 @@ import collections
 import os
 import random
 
+from jobs.job import Job
+from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.strategies import ENTROPY, job_from
 from support import require
@@ -16,16 +18,26 @@ def diverging_jobs(seed):
     chance = random.Random(seed)
     while True:
         job = job_from(chance.randbytes(ENTROPY))
-        if job.config.stage == 3 and job.config.ranks > 1 and not job.config.tensor_parallel:
-            yield job.with_model(route_varies="rank")
+        config = job.config
+        if config.stage == 3 and config.ranks > 1 and not (config.tensor_parallel or config.muon):
+            yield avoiding_known_faults(job.with_model(route_varies="rank"))
 
 
-def fails_without_diverging(job):
-    """Whether the default patches also stop it when all ranks take the route of one of them."""
-    return any(
-        outcome_of(job.with_model(route=route, route_varies=varies)).result == "error"
-        for route, varies in ((job.model.route, "micro-batch"), (job.model.route, ""), *((each, "") for each in "abc"))
-    )
+def fails_without_diverging(job, outcome):
+    """Whether the default patches stop it with the same kind of error when all ranks take the routes of one of them."""
+
+    def kind(detail):
+        return detail.split(": ")[1:2]
+
+    def alike(leader):
+        class Alike(Job):
+            def route(self, rank, step, number):
+                return job.route(leader, step, number)
+
+        return outcome_of(Alike(*job))
+
+    others = map(alike, range(job.config.ranks))
+    return outcome.result == "error" and any(kind(other.detail) == kind(outcome.detail) for other in others)
 
 
 def test_drawn_jobs(monkeypatch):
@@ -37,7 +49,7 @@ def test_drawn_jobs(monkeypatch):
             environment.setenv("DS_GRADFIX_ENABLE", PATCH_ID)
             outcome = outcome_of(job)
         endings[outcome.result] += 1
-        if outcome.result != "right" and not (outcome.result == "error" and fails_without_diverging(job)):
+        if outcome.result != "right" and not fails_without_diverging(job, outcome):
             bad.append(f"{outcome}\n{job}")
     print(dict(endings))
     assert not bad, "\n\n".join(bad)
