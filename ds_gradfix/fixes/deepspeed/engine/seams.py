@@ -34,17 +34,21 @@ BACKWARD = Seam(
         "engine-fp16-loss-scale",
         "engine-backward-prologue",
         "engine-accumulation-scale",  # innermost: it must see the very tensor from which the pass starts
+        "zero-joint-backward",
     ),
 )
 SCALE = Seam(f"{ENGINE}.scale")
 PROLOGUE = Seam(
-    f"{ENGINE}._backward_prologue", order=(*_SETTLE_LAST_PASS, "engine-unscaled-backward", "single-prologue")
+    f"{ENGINE}._backward_prologue",
+    order=(*_SETTLE_LAST_PASS, "engine-unscaled-backward", "single-prologue", "zero-stage3-leaf-gradients"),
 )
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
 POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")
 EPILOGUE = Seam(f"{ENGINE}._backward_epilogue", order=("zero-cleared-gradients", "engine-bf16-reduce-order"))
-REDUCE = Seam(f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
-STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward"))
+REDUCE = Seam(
+    f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward")
+)
+STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward"))
 TAKE_STEP = Seam(
     f"{ENGINE}._take_model_step",
     order=(

@@ -7,22 +7,34 @@ _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:Partitioned
 
 INIT = Seam(
     f"{OPTIMIZER}.__init__",
-    order=("zero-stage3-leaf-gradients", "zero-stage3-lockstep", "zero-stage3-repeated-gradient"),
+    order=(
+        "zero-stage3-leaf-gradients",
+        "zero-stage3-lockstep",
+        "zero-stage3-repeated-gradient",
+        "zero-stage3-empty-module",
+        "zero-stage3-gather-order",
+        "zero-stage3-object-outputs",
+    ),
 )
 
 START_PASS = Seam(
     f"{_COORDINATOR}.reset_step",
     order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks", "zero-stage3-borrowed-weight"),
 )
-ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue")
+ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue", order=("zero-stage3-empty-module", "zero-stage3-lockstep"))
 GATHER = Seam(
     f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params",
-    order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks"),
+    order=(
+        "zero-stage3-lockstep",
+        "zero-stage3-diverging-ranks",
+        "zero-stage3-empty-module",
+        "zero-stage3-gather-order",
+    ),
 )
 # Called just before a module's parameter is gathered on its own, because code outside that module has read it.
 READ_FROM_OUTSIDE = Seam(
     "deepspeed.runtime.zero.parameter_offload:register_external_parameter",
-    order=("zero-stage3-diverging-ranks", "zero-stage3-lockstep"),
+    order=("zero-stage3-diverging-ranks", "zero-stage3-lockstep", "zero-stage3-leaf-gradients"),
     aliased=False,
 )
 GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")

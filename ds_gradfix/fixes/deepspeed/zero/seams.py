@@ -16,7 +16,7 @@ END_OF_PASS = Seam(
 )
 FILL_BUCKET = Seam(
     f"{OPTIMIZER}.reduce_independent_p_g_buckets_and_remove_grads",
-    order=("zero-autocast-buckets", "zero-fp32-sums-average", "zero-overlap-hook-streams"),
+    order=("zero-autocast-buckets", "zero-fp32-sums-average", "zero-overlap-hook-streams", "zero-joint-backward"),
 )
 REDUCE_LOOSE = Seam(f"{OPTIMIZER}.buffered_reduce_fallback")
 SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
