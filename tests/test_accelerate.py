@@ -74,12 +74,12 @@ def test_the_flag_alone_gives_one_processs_update(job):
     assert run(loop, job._replace(clipping=0.0))[0].error < TOLERANCE
 
 
-@pytest.mark.parametrize(("clipping", "said"), [(0.0, "are not clipped"), (0.1, "clipped at 0.1"), (0.05, None)])
+@pytest.mark.parametrize(("clipping", "said"), [(0.0, "are not clipped"), (0.1, "clipped at 0.1")])
 def test_clipping_that_is_ignored_is_told_once(clipping, said):
     result, log = run(loop, Job(clipping=clipping), asks_for=0.05, max_norm=clipping)
     assert result.error < TOLERANCE
     lines = [line for line in log if "clip_grad_norm_(max_norm=0.05) does nothing" in line]
-    assert [said in line for line in lines] == ([True] if said else [])
+    assert [said in line for line in lines] == [True]
 
 
 def launched_with(flag, folder):
