@@ -87,6 +87,18 @@ def _can_emulate() -> bool:
     return subprocess.run([sys.executable, EMULATOR, "true"]).returncode != _EMULATOR_IS_UNAVAILABLE
 
 
+def _races_to_run(release: Release, options: argparse.Namespace) -> set[str]:
+    """The emulator is slow to start, so the whole matrix uses it only where some such patch's range begins or ends."""
+    if release.stack is not CURRENT:
+        return set()
+    line = [each for each in RELEASES if each.framework == release.framework and each.stack is CURRENT]
+    if release in line[1:-1] and not (options.quick or options.patch):
+        near = line[line.index(release) - 1 : line.index(release) + 2]
+        if len({frozenset(patches_applied_on(each) & _race_patches()) for each in near}) == 1:
+            return set()
+    return _race_patches()
+
+
 def problems_in(report: dict[str, Any]) -> list[str]:
     found = [f"{name}: {patch['problem']}" for name, patch in report.get("patches", {}).items() if patch["problem"]]
     return [report["failure"]] if "failure" in report else found
@@ -104,7 +116,7 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
             search_path = os.pathsep.join(map(str, [ROOT, *_install(release, python, options.cache)]))
             probe = [python, ROOT / "ci" / "matrix_probe.py", release.framework, saved, *to_run]
             _call(*probe, *["--every-fixture"] * options.quick, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
-            if (races := _race_patches().intersection(to_run)) and release.stack is CURRENT and _can_emulate():
+            if (races := _races_to_run(release, options).intersection(to_run)) and _can_emulate():
                 script = ROOT / "ci" / "matrix_races.py"
                 _call(python, EMULATOR, python, script, release.framework, saved, *races, PYTHONPATH=search_path)
             if options.quick and release.stack is CURRENT:

@@ -18,7 +18,7 @@ so does a run with only that patch off, and the patched run matches single-proce
 passes with the patch off. "Not run" means that the release, or its CPU support, lacks what the fixture needs.
 A range stands for all the releases in it that were run. Where another fault hides a patch's own on stock, its page
 says so, and only the other two runs are made. A race between streams is run on [the emulated device](emulator.md),
-which is a stand-in and no GPU; there, to fail is to show the race.
+which is a stand-in and no GPU; there, to fail is to show the race. It is run only at the edges of such ranges.
 """
 FINDINGS = ("mended", "absent", "not run")
 

@@ -12,6 +12,7 @@ from stand_ins import emulated_cuda
 
 from ds_gradfix import activation
 from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify import trial
 from ds_gradfix.verify.fixture import suite_of
 from ds_gradfix.verify.ranks import run_ranks
@@ -22,6 +23,8 @@ IDLE_LIMIT = 5.0  # the main thread sleeps while autograd's thread for the devic
 @functools.lru_cache(maxsize=None)
 def preload(framework):
     gc.disable()
+    if may_hold("<0.15.1", installed_version(DEEPSPEED)):  # on import, it joins a path to CUDA_HOME
+        importlib.import_module("torch.utils.cpp_extension").CUDA_HOME = os.devnull
     # First, because the other frameworks' imports may bring it in, and its own preload would choose the CPU.
     importlib.import_module(DEEPSPEED.module).get_accelerator()
     if framework is DEEPSPEED:

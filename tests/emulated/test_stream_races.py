@@ -1,5 +1,6 @@
 """The patches for races between streams, on more jobs than their fixtures."""
 
+import functools
 import sys
 
 import pytest
@@ -27,26 +28,28 @@ class TwoDtypes(Net):
 
 AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
 JOBS = {
-    "zero1": ("", overlapping(1, bucket=45), TwoStreams, 1e-4),
-    "pinned offload": ("", overlapping(2, bucket=45, **PINNED), TwoStreams, 1e-4),
-    "two dtypes": (">=0.17.2", {**overlapping(2), **AUTOCAST}, TwoDtypes, 0.06),
+    "zero1": ("", overlapping(1, bucket=45), TwoStreams),
+    "pinned offload": ("", overlapping(2, bucket=45, **PINNED), TwoStreams),
+    "two dtypes": (">=0.17.2", {**overlapping(2), **AUTOCAST}, TwoDtypes),
 }
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_an_overlapping_deepspeed_job_has_no_race(name):
-    releases, config, model, tolerance = JOBS[name]
+    releases, config, model = JOBS[name]
     preload(DEEPSPEED)
     if not release_is(releases):
         pytest.skip(f"needs deepspeed {releases}")
 
-    def work(device):
-        return compare(train(device, config, model=model, micro_batches=2, steps=1))
+    def run(overlap):
+        chosen = {**config, "zero_optimization": {**config["zero_optimization"], "overlap_comm": overlap}}
+        work = functools.partial(train, config=chosen, model=model, micro_batches=2, steps=1)
+        return watched(DEEPSPEED, lambda device: compare(work(device)), 2, PATCHED)
 
-    run = watched(DEEPSPEED, work, 2, PATCHED)
-    assert run.results, run.output
-    assert not run.races
-    assert max(run.results).error <= tolerance
+    overlapped = run(True)
+    assert overlapped.results, overlapped.output
+    assert not overlapped.races
+    assert overlapped.results == run(False).results
 
 
 @pytest.mark.parametrize("stage", [2, 3])
