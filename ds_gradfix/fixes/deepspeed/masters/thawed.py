@@ -54,4 +54,4 @@ PATCH = Patch(
     ),
 )
 _FROZEN: Field[list[torch.Tensor]] = Field(PATCH.id, lambda engine: [])
-_LEFT_OUT = Field(PATCH.id, _left_out)
+_LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, _left_out)
