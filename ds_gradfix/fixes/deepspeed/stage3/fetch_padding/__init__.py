@@ -50,6 +50,17 @@ def _clear_padding(original: Original, context: Any, params: Collection[torch.Te
     return result
 
 
+def _wait_takes_no_options() -> bool:
+    return "kwargs" not in seams.WAIT.own_code()[-1].__code__.co_varnames
+
+
+def _wait(original: Original, handle: Any, **options: Any) -> Any:
+    """0.16.3 to 0.17.2 pass an option that only an all-gather's handle takes."""
+    if options:
+        PATCH.acted()
+    return original(handle)
+
+
 PATCH = Patch(
     id="zero-stage3-fetch-padding",
     fault="stage3_use_all_reduce_for_fetch_params adds uninitialised padding to the weights",
@@ -61,6 +72,9 @@ PATCH = Patch(
     configs=({"zero_stage": (3,), "fetch_by_all_reduce": (True,)},),
     only_if="the number of ranks does not divide a parameter's size",
     probe=_probe,
-    handlers=(Handler(seams.BEFORE_GATHER, _clear_padding, concerns=_fetches_by_all_reduce),),
+    handlers=(
+        Handler(seams.BEFORE_GATHER, _clear_padding, concerns=_fetches_by_all_reduce),
+        Handler(seams.WAIT, _wait, needed=_wait_takes_no_options),
+    ),
 )
 _EXAMINED: Field[set[int]] = Field(PATCH.id, lambda context: set())

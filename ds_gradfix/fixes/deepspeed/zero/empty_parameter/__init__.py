@@ -6,7 +6,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any, Iterable, Iterator
 
 from .....errors import GradfixError
-from .....registry import Field, Handler, NotNeeded, Original, Patch
+from .....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from .....views.engine import Engine
 from ...muon.seams import ZERO_INIT
 from . import seams
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 def _probe() -> None:
-    if "is_optimized_parameter" in ZERO_INIT.words():
-        raise NotNeeded("empty parameters are already left out")
+    if "in_partition" in Target("deepspeed.utils.mixed_precision_linkage:_init_lp_to_hp_mapping").words():
+        raise NotNeeded("an empty parameter already gets no fragment")
     ZERO_INIT.expect(starts_with=["self", "init_optimizer"], uses=["requires_grad"])
     seams.BF16_INIT.expect(starts_with=["self", "init_optimizer"])
 
@@ -72,8 +72,8 @@ def _list_with_the_frozen(original: Original, engine: Engine, *args: Any, **kwar
 PATCH = Patch(
     id="zero-empty-parameter",
     fault="ZeRO-1 and ZeRO-2 crash on a parameter that has no elements",
-    affected="<0.19.8",
-    fixed_in="0.19.8",
+    affected="<0.19.6",
+    fixed_in="0.19.6",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8280",),
     configs=({"zero_stage": (1, 2)},),
     only_if="a trainable parameter has no elements",
