@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Iterable, Mapping, Sequence
 
-from .edits import Edits
+from .edits import Edits, search_for
 from .patch import Patch
+from .places import Attribute, Search
 from .records import Field, drop_fields_of
 from .seam import Handler, Original, Seam
 
@@ -40,11 +41,11 @@ def _chained(handlers: Sequence[Handler], original: Original, holder: Any = None
 
 
 class _Chain:
-    def __init__(self, seam: Seam) -> None:
+    def __init__(self, seam: Seam, search: Search) -> None:
         self._path, self._edits = seam.path, Edits()
         self._handlers: Sequence[Handler] = ()
         owner, inner = seam.owner(), seam.beneath_outsiders()
-        self._wrappers = [self._edits.intercept(owner, seam.name, seam.aliased)]
+        self._wrappers = [self._edits.intercept(owner, seam.name, seam.aliased, search)]
         if inner is not None and (bypass := self._edits.intercept_bypasses(owner, seam.name, inner)):
             self._wrappers.append(bypass)
 
@@ -73,7 +74,8 @@ class Chains:
         wanted = _by_seam(handlers_by_id)
         for seam in [seam for seam in self._chains if seam not in wanted]:
             self._chains.pop(seam).remove()
+        search = search_for(Attribute(seam.owner(), seam.name) for seam in wanted if seam not in self._chains)
         for seam, entries in wanted.items():
             if seam not in self._chains:
-                self._chains[seam] = _Chain(seam)
+                self._chains[seam] = _Chain(seam, search)
             self._chains[seam].rebuild([handler for _, handler in entries])

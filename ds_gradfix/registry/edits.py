@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from types import ModuleType
+from typing import Any, Callable, Iterable
 
-from .places import ABSENT, Attribute, Item, Place, holders, is_own_use
+from .places import ABSENT, Attribute, Item, Place, Search, holders, is_own_use
 from .states import Unrecognised
 from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
 
@@ -13,6 +14,12 @@ from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
 def _ids_of(function: Any) -> set[int]:
     """A table that was copied while an earlier wrapper was on still holds that wrapper."""
     return {id(function), *map(id, retired_wrappers_of(function))}
+
+
+def search_for(homes: Iterable[Attribute]) -> Search:
+    """For the functions that are about to be intercepted."""
+    held = (without_retired_wrappers(home.get()) for home in homes if isinstance(home.owner, ModuleType))
+    return Search({key for function in held for key in _ids_of(function)})
 
 
 class Edits:
@@ -25,13 +32,13 @@ class Edits:
         wrapper = self.intercept(owner, name)
         wrapper.call = functools.partial(handler, wrapper.original)
 
-    def intercept(self, owner: Any, name: str, aliased: bool = True) -> Wrapper:
+    def intercept(self, owner: Any, name: str, aliased: bool = True, search: Search | None = None) -> Wrapper:
         """Put a new wrapper in the place of `owner.name` and, if `aliased`, in every other place that holds it."""
         if not callable(getattr(owner, name, None)):
             raise Unrecognised(f"{getattr(owner, '__name__', owner)} has no function {name}")
         home = Attribute(owner, name)
         held = without_retired_wrappers(home.get())
-        aliases = holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
+        aliases = (search or Search()).holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
         return self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
 
     def intercept_bypasses(self, owner: Any, name: str, inner: Any) -> Wrapper | None:

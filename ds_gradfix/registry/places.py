@@ -93,6 +93,21 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
     return found
 
 
+class Search:
+    """`holders`, for many functions in a row. One pass over the loaded modules finds all that are `expected`."""
+
+    def __init__(self, expected: Ids = frozenset()) -> None:
+        self._expected = expected
+        self._by_package: dict[str, list[Place]] = {}
+
+    def holders(self, owner: Any, targets: Ids) -> list[Place]:
+        if not (isinstance(owner, ModuleType) and targets <= self._expected):
+            return holders(owner, targets)
+        if (package := package_of(owner)) not in self._by_package:
+            self._by_package[package] = holders(owner, self._expected)
+        return [place for place in self._by_package[package] if id(place.get()) in targets]
+
+
 def _family(kind: type) -> Iterator[type]:
     yield kind
     children: list[type] = type.__subclasses__(kind)
