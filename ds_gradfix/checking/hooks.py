@@ -18,9 +18,9 @@ _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) 
 _GRAPH_MAKER = "make_graphed_callables"  # in torch and in Transformer Engine
 
 
-def wrap_in_module(edits: Edits, module: Any, name: str, handler: Callable[..., Any]) -> None:
-    """`edits.wrap`, without the search of all modules for aliases, which takes longer than many a step."""
-    wrapper = edits.intercept(module, name, aliased=False)
+def wrap_unaliased(edits: Edits, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    """`edits.wrap`, without the search for aliases, which can take longer than a step."""
+    wrapper = edits.intercept(owner, name, aliased=False)
     wrapper.call = functools.partial(outside_graphs(handler), wrapper.original)
 
 
@@ -33,7 +33,7 @@ class ObserverEdits(Edits):
             super().wrap(torch.cuda.CUDAGraph, "replay", GRAPHS.replay)
             for module in list(sys.modules.values()):
                 if type(module) is ModuleType and callable(vars(module).get(_GRAPH_MAKER)):
-                    wrap_in_module(self, module, _GRAPH_MAKER, _make_graphed_callables)
+                    wrap_unaliased(self, module, _GRAPH_MAKER, _make_graphed_callables)
 
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         super().wrap(owner, name, outside_graphs(handler))

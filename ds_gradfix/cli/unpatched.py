@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..activation.facts import Configs
-from ..fixes import DEEPSPEED
+from ..fixes import DEEPSPEED, MEGATRON
 from ..registry import Framework
 
 
@@ -19,58 +19,70 @@ class Unpatched(NamedTuple):
     silent: bool = True
 
 
-_ZERO = {"zero_stage": (1, 2, 3)}
-_BF16_OPTIMIZER = {"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)}
-
 UNPATCHED = (
-    Unpatched(
-        DEEPSPEED,
-        "setting p.grad to None does not reach ZeRO's sums",
-        "call engine.zero_grad()",
-        configs=(_ZERO,),
-        only_if="the script drops a batch with `if p.grad is not None: p.grad = None`",
-    ),
-    Unpatched(
-        DEEPSPEED,
-        "after set_gradient_accumulation_boundary(False), zero_grad() does not reach ZeRO's sums",
-        "freeze the model during the pass that you want to drop",
-        configs=(_ZERO,),
-        only_if="the script sets the boundary itself, and drops a pass, such as another engine's",
-    ),
-    Unpatched(
-        DEEPSPEED,
-        "ZeRO-1 with grad_accum_dtype miscounts two backward calls that have no forward call between them",
-        "add the losses, and call backward once",
-        affected=">=0.19.8",
-        configs=({"zero_stage": (1,), "fp32_sums": (True,)},),
-        only_if="the script calls backward twice for one forward call",
-    ),
-    Unpatched(
-        DEEPSPEED,
-        "with bf16's immediate_grad_update, a parameter that two reentrant checkpoints use gets too large a gradient",
-        "set bf16.immediate_grad_update to false, or checkpoint with use_reentrant=False",
-        configs=(_BF16_OPTIMIZER,),
-        only_if="immediate_grad_update is on, the default from 0.16.5 to 0.17.0, and checkpoints share a weight",
-    ),
     Unpatched(
         DEEPSPEED,
         "ZeRO-2 ranks that use different parameters can hang in a pass that their engine does not notice",
         "freeze the model during that pass",
+        affected="<0.18.3",
         configs=({"zero_stage": (2,)},),
         only_if="another engine's backward pass runs through the model, and the parameters in use depend on the data",
         silent=False,
     ),
     Unpatched(
         DEEPSPEED,
-        "zero_grad() on the optimizer that was passed to initialize misses gradients that are still in .grad",
-        "call engine.zero_grad()",
-        only_if="the script drops a batch through its own optimizer object",
+        "ZeRO-3 averages over sequence-parallel ranks where it should add, which shrinks every gradient",
+        "multiply the loss by the number of those ranks",
+        affected="<0.20.2",
+        configs=({"zero_stage": (3,)},),
+        only_if="the job uses Ulysses outside Hugging Face's Trainer, which makes up for it",
     ),
     Unpatched(
-        DEEPSPEED,
-        "with grad_accum_dtype, zero_grad() can miss a pass that the engine did not finish",
-        "freeze the model during another engine's pass",
-        configs=({"zero_stage": (1,), "fp32_sums": (True,)}, _BF16_OPTIMIZER),
-        only_if="a backward pass raises, or another engine's runs through the model",
+        MEGATRON,
+        "under context parallelism, each rank divides a masked loss by its own count of tokens",
+        "set --calculate-per-token-loss",
+        affected=">=0.13",
+        configs=({"context_parallel": (True,), "per_token_loss": (False,)},),
+        only_if="the loss mask is uneven, as in fine-tuning",
+    ),
+    Unpatched(
+        MEGATRON,
+        "under context parallelism, multi-token prediction weighs each rank's tokens by that rank's counts",
+        "use megatron-core 0.21",
+        affected=">=0.14,<0.21",
+        configs=({"context_parallel": (True,), "multi_token": (True,)},),
+        only_if="the sequences are short, or the loss mask is uneven",
+    ),
+    Unpatched(
+        MEGATRON,
+        "with a per-token loss, pretrain_gpt.py multiplies the loss by the context-parallel size",
+        "remove that factor from its loss_func",
+        affected="<0.12",
+        configs=({"context_parallel": (True,), "per_token_loss": (True,)},),
+        only_if="the script has Megatron-LM's loss_func",
+    ),
+    Unpatched(
+        MEGATRON,
+        "the load-balancing loss counts the experts that were chosen, and not those with the top scores",
+        "use megatron-core 0.13",
+        affected="<0.13",
+        configs=({"router_loss": (True,)},),
+        only_if="routing is limited to groups, or uses an expert bias",
+    ),
+    Unpatched(
+        MEGATRON,
+        "copies of a HuggingFaceModule on tensor-parallel ranks drift apart",
+        "use megatron-core 0.13",
+        affected="==0.12.*",
+        configs=({"tensor_parallel": (True,)},),
+        only_if="the model holds one whose kernels are not deterministic",
+    ),
+    Unpatched(
+        MEGATRON,
+        "with a per-token loss and the alltoall_seq dispatcher, the routers' losses are too small",
+        "use the alltoall dispatcher",
+        affected="==0.12.*",
+        configs=({"per_token_loss": (True,), "router_loss": (True,), "tensor_parallel": (True,)},),
+        only_if="the token dispatcher is alltoall_seq",
     ),
 )

@@ -13,18 +13,6 @@ class KnownFault(NamedTuple):
     example: Job  # fails on stock, and is wrong or hangs patched
 
 
-def _has_bf16_optimizer(job):
-    config = job.config
-    return config.precision == "bf16" and (
-        (job.sums_in_fp32_under_zero1 and not config.offload) or (config.stage == 0 and release_is("<0.17.6"))
-    )
-
-
-def _with_one_gradient_a_pass(job):
-    is_exposed = _has_bf16_optimizer(job) and job.model.checkpoint == "reentrant"
-    return job.with_model(checkpoint="not reentrant") if is_exposed else job
-
-
 def _with_one_route_in_unnoticed_passes(job):
     reduces_in_hooks = job.config.stage == 2 or (job.config.stage == 1 and job.config.overlap)
     is_exposed = job.does("rival", "probe") and reduces_in_hooks and job.model.route_varies == "rank"
@@ -42,12 +30,6 @@ KNOWN_FAULTS = [
             steps=((Action("probe", clear="optimizer"),), (Action("rival", before=1),)),
             seed=17,
         ),
-    ),
-    KnownFault(
-        "BF16_Optimizer counts a gradient again when another reentrant checkpoint adds to it",
-        ">=0.16.5,<0.17.1",  # where immediate_grad_update is the default
-        _with_one_gradient_a_pass,
-        Job(Config(stage=0, precision="bf16"), Model(checkpoint="reentrant", route="aba")),
     ),
 ]
 

@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ...registry import Edits
-from ..hooks import Hooks, wrap_in_module
+from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from .divisions import Divisions
 from .loss import Loss, as_list, has_graph, wanted_weight
@@ -34,10 +34,10 @@ class EnginePasses:
         self._ledger.produced.on_first_arrival = self._first_arrival
         for module in (self._engine, self._engine.module):  # a hook on a compiled one is silent
             hooks.before_forward(module, self._before_forward)
-        edits.wrap(DeepSpeedEngine, "backward", self._engine_backward)
-        wrap_in_module(edits, torch.autograd, "backward", self._direct_backward)
+        wrap_unaliased(edits, DeepSpeedEngine, "backward", self._engine_backward)
+        wrap_unaliased(edits, torch.autograd, "backward", self._direct_backward)
         if hasattr(DeepSpeedEngine, "scale"):
-            edits.wrap(DeepSpeedEngine, "scale", self._scale)
+            wrap_unaliased(edits, DeepSpeedEngine, "scale", self._scale)
 
     def _before_forward(self, *_: Any) -> None:
         self._may_have_unseen_hooks = False

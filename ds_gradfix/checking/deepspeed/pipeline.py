@@ -11,7 +11,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ...registry import Edits
 from ...views.layout.deepspeed import stage_in_phase
 from ..audit.cuts import tensors_in
-from ..hooks import Hooks, wrap_in_module
+from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
 from .divisions import Divisions, Node
@@ -37,7 +37,7 @@ class PipelinePasses:
         hooks.after_forward(self._engine.module, self._after_forward)
         edits.wrap(self._engine, "_exec_schedule", self._run_schedule)
         edits.wrap(DeepSpeedEngine, "backward", self._last_stage_backward)
-        wrap_in_module(edits, torch.autograd, "backward", self._earlier_stage_backward)
+        wrap_unaliased(edits, torch.autograd, "backward", self._earlier_stage_backward)
         self._ledger.produced.on_first_arrival = self._first_arrival
 
     def _run_schedule(self, original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...registry import Edits
 from ...views.layout.megatron import stage_of_chunk
 from ..audit.cuts import tensors_in
-from ..hooks import Hooks, wrap_in_module
+from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
 
@@ -36,9 +36,9 @@ class Schedule:
         self._inputs, self._outputs = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # their stamps
 
     def install(self, edits: Edits) -> None:
-        wrap_in_module(edits, schedules, "forward_step", self._forward)
+        wrap_unaliased(edits, schedules, "forward_step", self._forward)
         if self._relay is not None:
-            wrap_in_module(edits, schedules, "backward_step", self._backward)
+            wrap_unaliased(edits, schedules, "backward_step", self._backward)
 
     def _forward(
         self,
