@@ -59,8 +59,9 @@ class Channel:
         except OSError as error:
             words = self._whereabouts.of_all().words
             self.close()
+            cause = error if isinstance(error, TimeoutError) else "a peer has closed its connection"
             raise PeerError(
-                f"ZeRO-3 ranks have waited {wait.seconds():.0f} s for one another, and {error}: {words}. {_HINT}"
+                f"ZeRO-3 ranks have waited {wait.seconds():.0f} s for one another, and {cause}: {words}. {_HINT}"
             ) from None
         except BaseException:  # such as Ctrl-C; half a round would garble the next
             self.close()
