@@ -22,6 +22,14 @@ class Unpatched(NamedTuple):
 UNPATCHED = (
     Unpatched(
         DEEPSPEED,
+        "TiledFusedLogitsLoss gives its own weights a gradient that ignores accumulation and the loss scale",
+        "take one micro-batch a step, without a loss scale",
+        affected=">=0.17.4",
+        configs=({"accumulation": (True,)}, {"precision": ("fp16",)}),
+        only_if="the model computes its loss with that class",
+    ),
+    Unpatched(
+        DEEPSPEED,
         "ZeRO-2 ranks that use different parameters can hang in a pass that their engine does not notice",
         "freeze the model during that pass",
         affected="<0.18.3",
