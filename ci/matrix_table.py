@@ -13,6 +13,7 @@ INTRODUCTION = """\
 
 <!-- Written by `python ci/matrix.py --write`. -->
 
+Stock is the framework without the plugin.
 Every release below was installed and run on CPU ranks with gloo. Where a patch is declared, stock fails its fixture,
 so does a run with only that patch off, and the patched run matches single-process PyTorch. Elsewhere the fixture
 passes with the patch off. "Not run" means that the release, or its CPU support, lacks what the fixture needs.

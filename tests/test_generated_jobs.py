@@ -92,6 +92,11 @@ HARD_JOBS = {
     "shared_by_checkpoints_in_bf16": Job(
         FP32_SUMS._replace(immediate=True), Model(checkpoint="reentrant", route="aba")
     ),
+    "failed_inside_a_leaf": Job(
+        Config(stage=3),
+        Model(frozen=("head",), leaf="dict"),
+        ((Action("fail", layer="b", clear="inner optimizer"),), ()),
+    ),
     "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),

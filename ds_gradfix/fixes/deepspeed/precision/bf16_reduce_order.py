@@ -38,11 +38,11 @@ def _sum_once(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs
 
 PATCH = Patch(
     id="engine-bf16-reduce-order",
-    fault="bf16 with fp32 sums reduces before it adds the last micro-batch, which other ranks then never see",
+    fault="bf16 with grad_accum_dtype reduces before it adds the last micro-batch, which other ranks never see",
     affected=">=0.18.3,<0.19.0",
     fixed_in="0.19.0",
     silent=True,
-    changes_numbers="with bf16 and fp32 sums, the last micro-batch of each step is averaged over the ranks too",
+    changes_numbers="with bf16 and grad_accum_dtype, each step's last micro-batch is averaged over the ranks too",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7985",),
     configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
     probe=_probe,

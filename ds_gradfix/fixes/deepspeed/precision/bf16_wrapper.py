@@ -41,12 +41,12 @@ def _report(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: 
 
 PATCH = Patch(
     id="engine-bf16-wrapper",
-    fault="bf16 with fp32 sums, and bf16 pipelines, get the fp16 wrapper, which sums in bf16 and partitions nothing",
+    fault="bf16 with grad_accum_dtype or a pipeline gets the fp16 wrapper, which sums in bf16 and partitions nothing",
     affected=">=0.17.6,<0.18.5",
     fixed_in="0.18.5",
     install=_install,
     silent=True,
-    changes_numbers="bf16 with fp32 sums really sums in fp32; its checkpoints hold BF16_Optimizer's state",
+    changes_numbers="bf16 with grad_accum_dtype really sums in fp32; its checkpoints hold BF16_Optimizer's state",
     # BF16_Optimizer is wrong without them.
     requires=(
         "engine-bf16-reduce-order",

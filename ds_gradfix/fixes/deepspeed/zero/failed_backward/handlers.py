@@ -19,7 +19,7 @@ from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
-from .....views.stage3 import Stage3
+from .....views.stage3 import Stage3, unreduced_in_leaves
 from .....views.zero import Zero, buckets_of, reduces_now
 from .._discard import covers_all, discard, keeps_known_sums, parameters_of, shards_gradients
 from ..names import names_in
@@ -79,7 +79,8 @@ _PASSES = Field(PATCH.id, _Passes, close=_Passes.close)
 def _is_halfway(optimizer: Any, in_own_pass: bool) -> bool:
     """Whether the pass has left more behind than plain gradients in `.grad`."""
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
-        return any([bucket.params for bucket in buckets_of(optimizer)] or [optimizer.params_in_ipg_bucket])
+        in_buckets = [bucket.params for bucket in buckets_of(optimizer)] or [optimizer.params_in_ipg_bucket]
+        return any(in_buckets) or bool(unreduced_in_leaves(optimizer))
     if not isinstance(optimizer, DeepSpeedZeroOptimizer):
         return False
     in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
