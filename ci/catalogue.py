@@ -16,7 +16,8 @@ INTRODUCTION = """\
 <!-- Written by `python ci/catalogue.py`. -->
 
 A **silent** fault gives wrong weights and no error. **Stock** is the framework without the plugin. To find a
-patch by what went wrong, see [error messages](#error-messages). [The seams](#seams) show every upstream function that is wrapped.
+patch by what went wrong, see [error messages](#error-messages).
+[The seams](#seams) show every upstream function that is wrapped.
 [Supported releases](../docs/support.md) shows where each patch has been run.
 """
 SEAMS = """\

@@ -97,6 +97,17 @@ HARD_JOBS = {
         Model(frozen=("head",), leaf="dict"),
         ((Action("fail", layer="b", clear="inner optimizer"),), ()),
     ),
+    "second_engine_unnoticed_with_routes_by_rank": Job(
+        Config(ranks=2, bucket=24), Model(returns="object", route_varies="rank"), ((), (), (Action("rival"),)), seed=44
+    ),
+    "second_engine_with_no_hook_to_end_its_pass": Job(
+        Config(stage=1, contiguous=False, micro_batches=3),
+        steps=second_step(Action("rival", clear="hand", before=2)),
+        loop="by hand",
+    ),
+    "second_engine_ended_early": Job(
+        Config(stage=3, bucket=10), Model(checkpoint="reentrant"), ((Action("rival", clear="hand"),), ())
+    ),
     "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),

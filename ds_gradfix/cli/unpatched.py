@@ -31,10 +31,10 @@ UNPATCHED = (
     Unpatched(
         DEEPSPEED,
         "ZeRO-2 ranks that use different parameters can hang in a pass that their engine does not notice",
-        "freeze the model during that pass",
+        "call engine.backward(loss)",
         affected="<0.18.3",
         configs=({"zero_stage": (2,)},),
-        only_if="another engine's backward pass runs through the model, and the parameters in use depend on the data",
+        only_if="the script calls loss.backward(), and the parameters in use depend on the data",
         silent=False,
     ),
     Unpatched(

@@ -15,7 +15,7 @@ class KnownFault(NamedTuple):
 
 def _with_one_route_in_unnoticed_passes(job):
     reduces_in_hooks = job.config.stage == 2 or (job.config.stage == 1 and job.config.overlap)
-    is_exposed = job.does("rival", "probe") and reduces_in_hooks and job.model.route_varies == "rank"
+    is_exposed = job.does("probe") and reduces_in_hooks and job.model.route_varies == "rank"
     return job.with_model(route_varies="micro-batch") if is_exposed else job
 
 
@@ -27,7 +27,7 @@ KNOWN_FAULTS = [
         Job(
             Config(stage=2, ranks=3, precision="bf16", bucket=24, micro_batches=2),
             Model(frozen=("c",), checkpoint="reentrant", route="ca", route_varies="rank"),
-            steps=((Action("probe", clear="optimizer"),), (Action("rival", before=1),)),
+            steps=((Action("probe", clear="optimizer"),), (Action("probe", before=1),)),
             seed=17,
         ),
     ),

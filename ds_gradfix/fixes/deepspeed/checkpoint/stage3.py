@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from ....errors import GradfixError
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.checkpoint import SavedEngine
 from . import seams
@@ -28,6 +29,15 @@ def _would_load_nothing(engine: SavedEngine, options: dict[str, Any]) -> bool:
     return has_masters and is_plain
 
 
+def _why_not_joined(engine: Any) -> str:
+    """DeepSpeed's function that joins the saved partitions fails on these."""
+    if not engine.zero_optimization_partition_weights():
+        return ""
+    if engine.mp_world_size > 1:
+        return "tensor parallelism"
+    return "an empty parameter" if any(param.ds_numel == 0 for param in engine.module.parameters()) else ""
+
+
 def _load_weights(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
     redirected = _would_load_nothing(engine, options)
     if redirected:
@@ -36,6 +46,13 @@ def _load_weights(original: Original, engine: SavedEngine, folder: str, tag: str
     token = _TAG.set(str(tag))
     try:
         path, client_state = original(engine, folder, tag, **options)
+    except (TypeError, ValueError) as error:
+        if options.get("load_optimizer_states", True) or not (obstacle := _why_not_joined(engine)):
+            raise
+        PATCH.acted()
+        raise GradfixError(
+            f"this ZeRO-3 cannot load only the weights of a model with {obstacle}. Load the optimizer's states too."
+        ) from error
     finally:
         _TAG.reset(token)
     if redirected and client_state:

@@ -44,7 +44,9 @@ PROLOGUE = Seam(
 )
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
 POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")
-EPILOGUE = Seam(f"{ENGINE}._backward_epilogue", order=("zero-cleared-gradients", "engine-bf16-reduce-order"))
+EPILOGUE = Seam(
+    f"{ENGINE}._backward_epilogue", order=("zero-cleared-gradients", "engine-bf16-reduce-order", "zero-failed-backward")
+)
 REDUCE = Seam(
     f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward")
 )

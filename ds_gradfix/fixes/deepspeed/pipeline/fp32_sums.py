@@ -29,11 +29,11 @@ def _then_add_to_the_sums(original: Original, engine: PipelineEngine, *args: Any
 
 PATCH = Patch(
     id="pipeline-fp32-sums",
-    fault="with fp16, ZeRO-1 and fp32 gradient sums, only the last stage of a pipeline trains",
+    fault="with fp16, ZeRO-1 and grad_accum_dtype, only the last stage of a pipeline trains",
     affected="<0.16.5",
     fixed_in="0.16.5",
     silent=True,
-    changes_numbers="with fp16, ZeRO-1 and fp32 gradient sums, the earlier stages of a pipeline now train",
+    changes_numbers="with fp16, ZeRO-1 and grad_accum_dtype, the earlier stages of a pipeline now train",
     configs=({"zero_stage": (1,), "precision": ("fp16",), "fp32_sums": (True,)},),
     only_if="the model is a PipelineModule with two or more stages",
     probe=_probe,

@@ -17,6 +17,7 @@ class Sums:
     def __init__(self, optimizer: Any) -> None:
         self.watch: ClearWatch | None = None  # since the last pass, until its step
         self.awaits_step = False  # whether a clear would drop what the last finished pass has added
+        self.is_unnoticed = False  # another engine's pass is running, and this one's engine has not seen it begin
         # Whether unpatched DeepSpeed would lose the last pass when another starts. It settles a clear that is in doubt.
         self.stock_drops_them: Callable[[Any], bool] = lambda optimizer: False
         self.on_lost_pass: list[Callable[[], None]] = []  # for records that follow a pass from gradient to gradient

@@ -12,8 +12,10 @@ from torch.nn import Parameter
 
 from ....errors import GradfixError
 from ....views.megatron import BucketGroup, DataParallel, bucket_groups_by_kind
+from . import PATCH
 from .lanes import Lane
 
+_IS_REDUCED = "grad_reduce_finished"
 _serials = itertools.count()
 
 
@@ -97,8 +99,11 @@ class Queue:
         """Begin a step without `zero_grad_buffer`, if the last one is over. As on stock, it has no overlap."""
         for queue in self.chunks if self._finished else ():
             if queue._finished:
-                for slot in queue.slots.values():
+                for group, slot in queue.slots.items():
                     slot.carried += sum(slot.arrived.values())
+                    if vars(group).get(_IS_REDUCED):  # newer releases would never reduce the group again
+                        vars(group)[_IS_REDUCED] = False
+                        PATCH.changed_results("a step that began without zero_grad_buffer() was not reduced")
                 queue._begin(skipped_clearing=True)
 
     def look_for_old_sums(self) -> None:

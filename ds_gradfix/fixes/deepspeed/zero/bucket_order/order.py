@@ -18,6 +18,7 @@ from .....peers.hosts import host_group
 from .....views.zero import TILED, Zero, at_boundary, is_complete
 from .._collectives import least_over_ranks
 from ..gradients import Send, give_zero_gradient, open_buckets
+from ..sums import SUMS
 from . import PATCH
 
 _ABSENT = 2**62
@@ -31,6 +32,7 @@ class BucketOrder:
         self.order: dict[int, int] = {}  # by turn
         self.unplaced = set(range(len(self.params)))  # no rank has yet reported a gradient for these
         self.learning = True
+        self._sums = SUMS.of(optimizer)
         self.forget_pass()
 
     def forget_pass(self) -> None:
@@ -45,6 +47,8 @@ class BucketOrder:
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, i)
+        elif self._sums.is_unnoticed:
+            return  # no end of this pass would bring the ranks into step again, so the gradient stays in `.grad`
         elif param.grad is not None and TILED not in param.__dict__ and param is self.due:
             # Nearly every gradient of a job comes this way, and the host may set the pace.
             number = self.order[self.turn]

@@ -30,6 +30,7 @@ PATCH = Patch(
         Handler(seams.BACKWARD, _handlers.before_pass),
         # From 0.18.3 a pass can also start in a hook on the model's output.
         Handler(seams.PROLOGUE, _handlers.before_pass, needed=seams.POST_HOOK.exists),
+        Handler(seams.EPILOGUE, _handlers.end_pass, needed=seams.POST_HOOK.exists),
         Handler(seams.REDUCE, _handlers.finish_pass),
         Handler(seams.STEP, _handlers.before_step),
     ),

@@ -34,7 +34,8 @@ class _Passes:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self.unfinished: ClearWatch | None = None  # since a pass that the engine did not finish
-        self.in_own_pass = self.own_pass_failed = False
+        self.in_own_pass = self.own_pass_failed = self.has_ended = False
+        self._is_another_engines = False
         self.left_in_grad = False  # what a failed pass has given BF16_Optimizer, which the next one would wipe
         self._reach: Reach | None = None
         _followed[:] = [*(passes for passes in _followed if passes.optimizer() is not None), self]
@@ -48,28 +49,34 @@ class _Passes:
         self.forget_unfinished()
         self.optimizer = lambda: None
 
-    def note_start(self) -> None:
-        optimizer = self.optimizer()
-        if optimizer is not None and not self.in_own_pass and not shards_gradients(optimizer):
-            self._reach = Reach(optimizer)
+    def note_start(self, is_an_engines: bool) -> None:
+        """`is_an_engines` says that some engine's `backward` has started the pass."""
+        optimizer, self.has_ended = self.optimizer(), False
+        self._is_another_engines = is_an_engines and not self.in_own_pass
+        if optimizer is not None and not self.in_own_pass:
+            SUMS.of(optimizer).is_unnoticed = is_an_engines
+            self._reach = None if shards_gradients(optimizer) else Reach(optimizer)
 
     def note_end(self, failed: bool) -> None:
         in_own_pass, reach, self.in_own_pass, self._reach = self.in_own_pass, self._reach, False, None
         optimizer = self.optimizer()
         if optimizer is None:
             return
-        was_reached = reach is not None and reach.finish(optimizer)
-        if self.unfinished is not None or (in_own_pass and not failed):
-            return
-        if _is_halfway(optimizer, in_own_pass):
-            self.unfinished, self.own_pass_failed = ClearWatch(optimizer.optimizer), in_own_pass
-            return
         sums = SUMS.of(optimizer)
+        sums.is_unnoticed = False
+        # An optimizer that has no hooks on its parameters sees another engine's pass begin, but not end.
+        was_reached = reach is not None and reach.finish(optimizer) and not self.has_ended
+        if self.unfinished is not None or (in_own_pass and not (failed or was_reached or self._is_another_engines)):
+            return
+        # With reentrant checkpoints, DeepSpeed can end another engine's pass too early.
+        if _is_halfway(optimizer, failed and in_own_pass):
+            self.unfinished, self.own_pass_failed = ClearWatch(optimizer.optimizer), failed and in_own_pass
+            return
         # A clear can still drop this pass, and the one before it.
-        if was_reached or (in_own_pass and not shards_gradients(optimizer)) or (failed and sums.awaits_step):
+        if was_reached or (failed and (sums.awaits_step or (in_own_pass and not shards_gradients(optimizer)))):
             sums.watch = sums.watch or ClearWatch()
             sums.watch.follow(optimizer.optimizer)
-            self.left_in_grad |= in_own_pass and isinstance(optimizer, BF16_Optimizer)
+            self.left_in_grad |= failed and in_own_pass and isinstance(optimizer, BF16_Optimizer)
 
 
 _followed: list[_Passes] = []
@@ -154,6 +161,7 @@ def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     if keeps_known_sums(engine):
         _wind_up(engine)
         _PASSES.of(engine.optimizer).in_own_pass = True
+        SUMS.of(engine.optimizer).is_unnoticed = False
     return original(engine, *args, **kwargs)
 
 
@@ -170,12 +178,19 @@ def finish_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     return original(engine, *args, **kwargs)
 
 
+def end_pass(original: Original, engine: Engine) -> Any:
+    if passes := _PASSES.get(engine.optimizer):
+        passes.has_ended = True
+    return original(engine)
+
+
 def around_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
     """In place of `torch.autograd.backward`, which every kind of pass goes through."""
     if not _followed or torch._C._current_graph_task_id() != -1:  # as in a reentrant checkpoint
         return original(*args, **kwargs)
+    is_an_engines = len(_followed) > 1 and any(passes.in_own_pass for passes in _followed)
     for passes in _followed:
-        passes.note_start()
+        passes.note_start(is_an_engines)
     failed = True
     try:
         result = original(*args, **kwargs)
