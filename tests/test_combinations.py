@@ -3,6 +3,8 @@
 import functools
 import inspect
 import logging
+import os
+import random
 
 import pytest
 from support import assert_right, require, state_of
@@ -14,11 +16,15 @@ from ds_gradfix.registry.chains import declared_handlers
 from ds_gradfix.registry.releases import may_hold
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of
-from ds_gradfix.verify.trial import STOCK, Plugin, on_ranks, run_fixture
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks, run_fixture
 
 JOBS = [(f, fixture) for f in REGISTRY.frameworks for fixture in fixtures_of(f) if not fixture.refusal]
 FIRST_JOBS = {fixture.proves: (f, fixture) for f, fixture in reversed(JOBS) if fixture.proves}
 MEND_A_RACE = {"zero-stage3-gather-wait"}  # where they take part, stock is right only by luck
+# Every job with every variation takes a quarter of an hour, so by default each job gets a fixed sample of them.
+IS_EXHAUSTIVE = bool(os.environ.get("DS_GRADFIX_TEST_COMBINATIONS"))
+WRAPPED_BENEATH = JOBS[:: 1 if IS_EXHAUSTIVE else 6]
+MOST_IDLE_PATCHES = None if IS_EXHAUSTIVE else 1
 
 
 def cases(jobs):
@@ -57,13 +63,14 @@ def wrap_every_seam(framework, reached):
 
 @functools.lru_cache(maxsize=None)
 def among_strangers(framework, fixture):
-    """A run with wrappers beneath ours and above: its digests, the seams reached, who acted, and the log."""
+    """A run with wrappers above ours, and maybe beneath: its digests, the seams reached, who acted, and the log."""
 
     def work(device):
         reached, lines, handler = {}, [], logging.Handler()
         handler.emit = lambda record: lines.append(record.getMessage())
         logging.getLogger("ds_gradfix").addHandler(handler)
-        wrap_every_seam(framework, reached)
+        if is_beneath:
+            wrap_every_seam(framework, reached)
         ds_gradfix.apply(strict=True)
         assert applied(framework) == wanted
         wrap_every_seam(framework, reached)
@@ -72,8 +79,8 @@ def among_strangers(framework, fixture):
         return digest, set(reached), {name for name, _ in ds_gradfix.report().items() - before.items()}, set(lines)
 
     digests(framework, fixture)
-    wanted = applied(framework)
-    found, *sets = zip(*on_ranks(framework, work, fixture.ranks, STOCK))
+    wanted, is_beneath = applied(framework), (framework, fixture) in WRAPPED_BENEATH
+    found, *sets = zip(*on_ranks(framework, work, fixture.ranks, STOCK if is_beneath else PATCHED))
     return (found, *(set().union(*each) for each in sets))
 
 
@@ -107,15 +114,21 @@ def test_off_and_then_on_gives_the_same_bits(framework, fixture):
 
 @cases(JOBS)
 def test_one_patch_off_never_breaks_a_job_that_stock_gets_right(framework, fixture):
-    _, reached, _, _ = among_strangers(framework, fixture)
+    _, reached, acted, _ = among_strangers(framework, fixture)
     is_hidden = fixture.proves and fixture.is_hidden_on(state_of(fixture.proves).version)
     if (shows_its_fault(fixture) and not is_hidden) or not run_fixture(framework, fixture, STOCK).right:
         return
-    for patch in REGISTRY.patches(framework):
-        takes_part = patch.install or any(handler.seam.path in reached for handler in patch.handlers)
-        if takes_part and patch.id in applied(framework) - MEND_A_RACE:
-            verdict = run_fixture(framework, fixture, Plugin(disable=(patch.id,)))
-            assert verdict.right, f"without {patch.id}: {verdict}"
+    candidates = applied(framework) - MEND_A_RACE
+    taking_part = {
+        patch.id
+        for patch in REGISTRY.patches(framework)
+        if patch.id in candidates and (patch.install or any(each.seam.path in reached for each in patch.handlers))
+    }
+    idle = sorted(taking_part - acted)
+    random.Random(fixture.name).shuffle(idle)
+    for patch_id in [*sorted(taking_part & acted), *idle[:MOST_IDLE_PATCHES]]:
+        verdict = run_fixture(framework, fixture, Plugin(disable=(patch_id,)))
+        assert verdict.right, f"without {patch_id}: {verdict}"
 
 
 @cases([(framework, fixture) for framework, fixture in JOBS if fixture.name == "fp16_fused_growing_scale"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any, Iterable, Mapping, Sequence
 
 from .edits import Edits, search_for
@@ -46,7 +47,7 @@ class _Chain:
         self._handlers: Sequence[Handler] = ()
         owner, inner = seam.owner(), seam.beneath_outsiders()
         self._wrappers = [self._edits.intercept(owner, seam.name, seam.aliased, search)]
-        if inner is not None and (bypass := self._edits.intercept_bypasses(owner, seam.name, inner)):
+        if inner is not None and (bypass := self._edits.intercept_bypasses(owner, seam.name, inner, search)):
             self._wrappers.append(bypass)
 
     def rebuild(self, handlers: Sequence[Handler]) -> None:
@@ -74,7 +75,9 @@ class Chains:
         wanted = _by_seam(handlers_by_id)
         for seam in [seam for seam in self._chains if seam not in wanted]:
             self._chains.pop(seam).remove()
-        search = search_for(Attribute(seam.owner(), seam.name) for seam in wanted if seam not in self._chains)
+        new = [seam for seam in wanted if seam not in self._chains and isinstance(seam.owner(), ModuleType)]
+        held = [each for seam in new for each in (Attribute(seam.owner(), seam.name).get(), seam.beneath_outsiders())]
+        search = search_for(each for each in held if callable(each))
         for seam, entries in wanted.items():
             if seam not in self._chains:
                 self._chains[seam] = _Chain(seam, search)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from types import ModuleType
 from typing import Any, Callable, Iterable
 
-from .places import ABSENT, Attribute, Item, Place, Search, holders, is_own_use
+from .places import ABSENT, Attribute, Item, Place, Search, is_own_use
 from .states import Unrecognised
 from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
 
@@ -16,10 +15,9 @@ def _ids_of(function: Any) -> set[int]:
     return {id(function), *map(id, retired_wrappers_of(function))}
 
 
-def search_for(homes: Iterable[Attribute]) -> Search:
+def search_for(functions: Iterable[Any]) -> Search:
     """For the functions that are about to be intercepted."""
-    held = (without_retired_wrappers(home.get()) for home in homes if isinstance(home.owner, ModuleType))
-    return Search({key for function in held for key in _ids_of(function)})
+    return Search({key for function in functions for key in _ids_of(without_retired_wrappers(function))})
 
 
 class Edits:
@@ -41,9 +39,9 @@ class Edits:
         aliases = (search or Search()).holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
         return self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
 
-    def intercept_bypasses(self, owner: Any, name: str, inner: Any) -> Wrapper | None:
+    def intercept_bypasses(self, owner: Any, name: str, inner: Any, search: Search) -> Wrapper | None:
         """Somebody has wrapped `owner.name`, but the package's own tables and imports still hold the `inner` one."""
-        places = [place for place in holders(owner, _ids_of(inner)) if is_own_use(place, owner, name)]
+        places = [place for place in search.holders(owner, _ids_of(inner)) if is_own_use(place, owner, name)]
         return self._put_wrapper(Wrapper(owner, name, inner), places) if places else None
 
     def set(self, owner: Any, name: str, value: Any) -> None:
