@@ -100,9 +100,13 @@ def launched_with(flag, folder):
 
 def test_the_flag_among_inline_settings_reaches_the_job(tmp_path):
     environment = launched_with("gradfix: true", tmp_path)
-    result, log = run(loop, environment=environment)
+
+    def loop_and_states(*args):
+        return loop(*args), {row.state for row in ds_gradfix.status() if row.framework == "deepspeed"}
+
+    (result, states), _ = run(loop_and_states, environment=environment)
     assert result.error < TOLERANCE
-    assert any("patches for deepspeed" in line for line in log)
+    assert ds_gradfix.State.APPLIED in states
 
 
 def test_so_do_its_options(tmp_path):

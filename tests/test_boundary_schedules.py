@@ -113,7 +113,8 @@ def simulate(kind, stages, micro_batches, frozen=0, training=True, on_host=on_de
 
 @pytest.mark.parametrize("stages", range(2, 17))
 def test_training_never_deadlocks(schedules, stages):
-    for micro_batches in range(1, 33):
+    # A schedule changes its shape where the micro-batches fill the pipeline.
+    for micro_batches in range(1, 33) if stages <= 5 else sorted({1, 2, stages - 1, stages, stages + 1, 32}):
         simulate(schedules.TrainSchedule, stages, micro_batches, frozen=micro_batches % 3 * (stages // 3))
 
 

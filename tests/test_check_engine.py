@@ -76,7 +76,7 @@ def test_a_right_job_matches_keeps_every_bit_and_is_left_as_it_was(name):
     def work():
         plain, engine = (engine_for(config, optimizer=two_groups) for _ in range(2))
         train(plain, 4)
-        before = hook_count(engine), torch.autograd.backward, type(engine).backward
+        before = hook_count(plain), torch.autograd.backward, type(engine).backward
         check = ds_gradfix.check(engine)
         assert (check.verdict, check.reason) == ("not checked", "no optimizer step has been taken")
         train(engine, 4)

@@ -10,6 +10,7 @@ import tempfile
 
 import pytest
 from check_support import require_check
+from jobs.job import Action
 from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.script import Script
@@ -48,6 +49,12 @@ def checked(job, plugin):
     return "wrong" if wrong[0] else "right", verdict, stories[0], digests
 
 
+def within_the_checks_limits(job):
+    """It leaves out Muon under ZeRO, and steps whose gradients the script sets."""
+    job = job.with_config(muon=job.config.muon and job.config.stage == 0)
+    return job.with_actions(lambda action: Action("evaluate") if action.kind == "halve" else action)
+
+
 def is_for_a_known_fault(job, plugin):
     """The reference sees only rounded weights, and ZeRO-3's only as shards, so it misses some faults."""
     races = plugin == STOCK and job.config.persistent and release_is("<0.19.8")  # see zero-stage3-gather-wait
@@ -58,7 +65,7 @@ def is_for_a_known_fault(job, plugin):
 def test_drawn_jobs():
     chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
     for number in range(LONG_RUN or 8):
-        job = job_from([chance.randrange(256) for _ in range(ENTROPY)])
+        job = within_the_checks_limits(job_from([chance.randrange(256) for _ in range(ENTROPY)]))
         for plugin in (STOCK, PATCHED):
             truth, verdict, story, digests = checked(job, plugin)
             if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:

@@ -99,7 +99,7 @@ def test_the_report_and_the_log_say_what_happened(framework, fixture):
         assert run_fixture(framework, fixture, STOCK).digests != digests(framework, fixture), changes
 
 
-@cases(list(FIRST_JOBS.values()))
+@cases(list(FIRST_JOBS.values())[:: 1 if IS_EXHAUSTIVE else 3])
 def test_off_and_then_on_gives_the_same_bits(framework, fixture):
     def work(device):
         ds_gradfix.apply(disable=[fixture.proves])

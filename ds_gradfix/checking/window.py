@@ -12,6 +12,7 @@ from .job import Job
 from .judging.evidence import read_weights
 from .judging.step import Judge, Judgement
 from .ledger import Ledger
+from .ledger.consumed import read_finite
 
 
 class Window:
@@ -37,6 +38,8 @@ class Window:
         if self._unseen != GRAPHS.unseen:
             ledger.doubts.add(UNSEEN)
         weights = read_weights(ledger, after_update=False)
+        if ledger.layout.drops_frozen:  # there is a master copy, which may yet take over what the script has written
+            ledger.consumed.before_first_step = lambda: weights[1].copy_(read_finite(ledger.samples, ledger.masters()))
         early: Judgement | None = None
 
         def on_ready() -> None:

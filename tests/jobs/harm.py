@@ -33,7 +33,9 @@ def _may_round_differently(job):
 
 
 def _clipping_hides_a_fault(job):
-    return job.config.clipping and outcome_of(job.with_config(clipping=0.0), STOCK).result != "right"
+    """So does Muon, whose update has the same size whatever the gradient's."""
+    plain = job.with_config(clipping=0.0, muon=False)
+    return plain != job and outcome_of(plain, STOCK).result != "right"
 
 
 def assert_no_harm(job):
@@ -45,7 +47,7 @@ def assert_no_harm(job):
         keeps_bits = patched.digests == stock.digests
         assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
-        is_plain = not (job.config.clipping or job.does(*WITHIN_A_STEP))
+        is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
     elif _is_unexplained(patched):
         # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
 
@@ -26,6 +26,7 @@ def held_slots(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
 class Consumed:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
+        self.before_first_step: Callable[[], object] = lambda: None  # of an inner optimizer, in each update
         self.reset()
 
     def reset(self) -> None:
@@ -35,6 +36,8 @@ class Consumed:
 
     def read(self, masters: Sequence[Holding], with_norms: bool, factor: torch.Tensor | float = 1.0) -> None:
         """`factor` is what the optimizer will itself multiply the gradients by."""
+        if not self.stepped:
+            self.before_first_step()
         self.stepped = True
         gradients = _gradients_of(masters)
         self.gradients += self._samples.read(gradients, self._samples.row()) * factor
