@@ -104,11 +104,18 @@ def problems_in(report: dict[str, Any]) -> list[str]:
     return [report["failure"]] if "failure" in report else found
 
 
+def _beyond_the_tests(release: Release) -> set[str]:
+    """The patches that this release needs, and the tests' own environment does not."""
+    return patches_applied_on(release) - patches_applied_on(Release(release.framework, "installed"))
+
+
 def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
     saved = options.cache / "reports" / f"{release}-{release.stack.python or 'current'}.json"
     known = json.loads(saved.read_text())["patches"] if options.resume and saved.exists() else {}
     ids = [patch.id for owner, patch in REGISTRY.all_patches() if owner.name == release.framework and patch.mends]
     wanted = [name for name in ids if name in (options.patch or ids)]
+    if options.quick:
+        wanted = [name for name in wanted if name in _beyond_the_tests(release)]
     to_run = [name for name in wanted if name not in known or known[name]["problem"] or options.patch]
     try:
         if to_run:
@@ -119,7 +126,7 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
             if (races := _races_to_run(release, options).intersection(to_run)) and _can_emulate():
                 script = ROOT / "ci" / "matrix_races.py"
                 _call(python, EMULATOR, python, script, release.framework, saved, *races, PYTHONPATH=search_path)
-            if options.quick and release.stack is CURRENT:
+            if options.quick and release == max(covering_set(), key=lambda each: len(_beyond_the_tests(each))):
                 combinations = [ROOT / "tests" / "test_combinations.py", "-k", release.framework]
                 _call(python, "-m", "pytest", "-q", *combinations, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
         report = json.loads(saved.read_text())
@@ -135,8 +142,7 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
 
 def _never_run(releases: list[Release], reports: list[dict[str, Any]]) -> list[str]:
     """The patches that these releases were chosen for, and that none of them has shown to mend anything."""
-    wanted = set().union(*map(patches_applied_on, releases))
-    wanted -= set().union(*(patches_applied_on(Release(release.framework, "installed")) for release in releases))
+    wanted = set().union(*map(_beyond_the_tests, releases))
     mended = {name for report in reports for name, patch in report["patches"].items() if patch["finding"] == "mended"}
     return sorted(wanted - mended - (set() if _can_emulate() else _race_patches()))
 

@@ -101,12 +101,13 @@ def launched_with(flag, folder):
 def test_the_flag_among_inline_settings_reaches_the_job(tmp_path):
     environment = launched_with("gradfix: true", tmp_path)
 
-    def loop_and_states(*args):
-        return loop(*args), {row.state for row in ds_gradfix.status() if row.framework == "deepspeed"}
+    def loop_that_ends_patched(**options):
+        rows = list(loop(**options))
+        assert any(row.state is ds_gradfix.State.APPLIED for row in ds_gradfix.status() if row.framework == "deepspeed")
+        return rows
 
-    (result, states), _ = run(loop_and_states, environment=environment)
+    result, _ = run(loop_that_ends_patched, environment=environment)
     assert result.error < TOLERANCE
-    assert ds_gradfix.State.APPLIED in states
 
 
 def test_so_do_its_options(tmp_path):

@@ -20,7 +20,7 @@ import ds_gradfix
 from ds_gradfix.checking.judging import causes, weights
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, WIDTH, Net, sgd, start_engine, weights_of, zero
-from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 FP16 = {"fp16": {"enabled": True, "loss_scale": 64}}
 ACCUMULATION = 2
@@ -174,7 +174,7 @@ def test_a_planted_fault_is_found_and_said_once(name):
         assert len(log()) == (dist.get_rank() == 0)
         return check.verdict, check.findings
 
-    verdict, findings = run(work)
+    verdict, findings = run(work, plugin=Plugin(disable=("engine-written-weights",)))  # which mends a stale master
     assert (verdict, {each.parameter for each in findings}) == ("mismatch", spoiled)
     assert all(each.step == 1 and each.error > 0.01 for each in findings)
     assert cause in findings[0].cause
