@@ -49,9 +49,8 @@ class DeepSpeedJob:
         engine, scaler = self._engine, self._grad_scaler()
         scale = scaler.get_scale() if scaler else loss_scale_of(engine.optimizer) if engine.fp16_enabled() else 1.0
         clip, is_dynamic = float(engine.gradient_clipping() or 0), engine.fp16_enabled() and engine.dynamic_loss_scale()
-        return Rules(
-            self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), bool(scaler or is_dynamic)
-        )
+        skips_overflow = bool(scaler or is_dynamic or engine.zero_optimization_stage())
+        return Rules(self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), skips_overflow)
 
     def _grad_scaler(self) -> Any:
         """PyTorch's, which torch_autocast uses."""
