@@ -92,6 +92,7 @@ class Experts(Net):
     def __init__(self):
         from deepspeed.moe.layer import MoE
 
+        torch._dynamo.config.disable = True  # some releases would compile the gate, on each rank
         super().__init__("")
         self.moe = MoE(WIDTH, nn.Linear(WIDTH, WIDTH), num_experts=2, ep_size=2, min_capacity=0, use_rts=False)
 
