@@ -28,7 +28,7 @@ def on_one_gpu(*arguments):
 
 def test_verify_writes_a_record(tmp_path):
     path = tmp_path / "gpu.json"
-    output, code = on_one_gpu("ds_gradfix", "verify", "--device", "cuda", "--record", path, "pipeline-tied-gradients")
+    output, code = on_one_gpu("ds_gradfix", "verify", "--device", "cuda", "--record", path, "zero-failed-backward")
     assert code == 0, output
     record = json.loads(path.read_text())
     assert (record["ok"], record["complete"], record["device"]) == (True, True, "cuda")
