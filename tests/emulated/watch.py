@@ -64,7 +64,7 @@ class Watch:
 
     def waits_for_each_micro_batch(self):
         """In the last step that has several, by when anything that a patch learns at first has been learnt."""
-        micro_batches = next((step for step in reversed(self._steps) if len(step) > 1), [])
+        micro_batches = next((step for step in reversed(self._steps[1:] or self._steps) if len(step) > 1), [])
         totals = sum(micro_batches, collections.Counter())
         recurring = [place for place in totals if sum(place in waits for waits in micro_batches) > 1]
         return +collections.Counter({place: totals[place] // len(micro_batches) for place in recurring})
