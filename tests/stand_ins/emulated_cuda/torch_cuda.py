@@ -1,7 +1,6 @@
 """`torch.cuda` for the emulated device."""
 
 import contextlib
-import functools
 import sys
 from types import SimpleNamespace
 
@@ -132,10 +131,23 @@ _RANDOM = {  # the device draws from the CPU's generator
 }
 
 
+class _TensorType(type):
+    """Such as `torch.cuda.HalfTensor`, which code both calls and tests against."""
+
+    def __call__(cls, *args, **kwargs):
+        return _typed_tensor(cls.dtype, *args, **kwargs)
+
+    def __instancecheck__(cls, value):
+        return torch.is_tensor(value) and value.is_cuda and value.dtype is cls.dtype
+
+
 def install():
     vars(torch.cuda).update(
         {name: _answering(answer) for name, answer in _ANSWERS.items()},
-        **{f"{name}Tensor": functools.partial(_typed_tensor, getattr(torch, dtype)) for name, dtype in _TYPES.items()},
+        **{
+            f"{name}Tensor": _TensorType(f"{name}Tensor", (), {"dtype": getattr(torch, dtype)})
+            for name, dtype in _TYPES.items()
+        },
         **_RANDOM,
         default_generators=(torch.default_generator,) * native_calls.device_count(),
         _initialized=True,
