@@ -30,13 +30,15 @@ def _by_dtype(original: Original, tensors: Sequence[torch.Tensor]) -> Any:
     return list(groups.values())
 
 
-def _has_replicas_on_the_cpu(optimizer: Zero) -> bool:
+def _is_on_the_cpu(optimizer: Zero) -> bool:
     from deepspeed.accelerator import get_accelerator
 
-    return get_accelerator().device_name() == "cpu" and replicas_of(optimizer) > 1
+    return get_accelerator().device_name() == "cpu"
 
 
-def _confirm_peers(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
+def _reduce_among_peers(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
+    if replicas_of(optimizer) == 1:
+        return None  # as on stock: a reduction would only round the sums to the dtype in which they are sent
     _CONFIRMED.of(optimizer)
     PATCH.changed_results("each rank used its own gradients alone")
     return original(optimizer, *args, **kwargs)
@@ -55,7 +57,7 @@ PATCH = Patch(
     probe=_probe,
     handlers=(
         Handler(seams.SPLIT_BY_DTYPE, _by_dtype),
-        Handler(seams.REDUCE_LOOSE, _confirm_peers, concerns=_has_replicas_on_the_cpu),
+        Handler(seams.REDUCE_LOOSE, _reduce_among_peers, concerns=_is_on_the_cpu),
     ),
 )
 _CONFIRMED = Field(PATCH.id, lambda optimizer: HANDSHAKE.confirm(optimizer.dp_process_group))
