@@ -108,6 +108,7 @@ HARD_JOBS = {
     "second_engine_ended_early": Job(
         Config(stage=3, bucket=10), Model(checkpoint="reentrant"), ((Action("rival", clear="hand"),), ())
     ),
+    "second_engine_without_zero": Job(Config(stage=0, ranks=2, micro_batches=2), steps=second_step(Action("rival"))),
     "failed_under_zero3": Job(Config(stage=3, ranks=2, bucket=24), steps=second_step(Action("fail"))),
     "failed_and_not_cleared": Job(Config(stage=3), steps=second_step(Action("fail", clear=""))),
     "uneven_tensor_parallel": Job(Config(stage=3, ranks=2, tensor_parallel=True, bucket=24)),

@@ -86,6 +86,19 @@ def test_torch_is_left_as_it_was(ending):
     assert run(work) == [(True, False, False)]
 
 
+def test_zero3_weights_can_be_gathered_after_a_dropped_pass():
+    def play(script):
+        import deepspeed
+
+        script.backward(script.loss(-1))
+        script.engine.zero_grad()
+        with deepspeed.zero.GatheredParameters(list(script.engine.module.parameters())):
+            assert script.engine.module.stem.weight.numel()
+        script.train()
+
+    assert max(acting(Job(Config(stage=3)), play)) < 1
+
+
 def test_a_step_straight_after_a_clear_still_updates_as_on_stock():
     def play(script):
         script.backward(script.loss(0))

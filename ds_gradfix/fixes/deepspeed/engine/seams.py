@@ -40,7 +40,13 @@ BACKWARD = Seam(
 SCALE = Seam(f"{ENGINE}.scale")
 PROLOGUE = Seam(
     f"{ENGINE}._backward_prologue",
-    order=(*_SETTLE_LAST_PASS, "engine-unscaled-backward", "single-prologue", "zero-stage3-leaf-gradients"),
+    order=(
+        *_SETTLE_LAST_PASS,
+        "engine-unscaled-backward",
+        "single-prologue",
+        "zero-stage3-leaf-gradients",
+        "engine-direct-backward",
+    ),
 )
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
 POST_HOOK = Seam(f"{ENGINE}._backward_post_hook")

@@ -59,3 +59,4 @@ STEP = Seam(
     order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
 UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")
+END_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__exit__")

@@ -32,6 +32,7 @@ PATCH = Patch(
         Handler(seams.HOOK_OUTPUTS, _handlers.note_forward),
         Handler(seams.AUTOGRAD_BACKWARD, _handlers.backward),
         Handler(seams.BACKWARD, _unaided.before_own_pass),
+        Handler(seams.PROLOGUE, _handlers.let_another_engines_pass_through),
         Handler(seams.REDUCE, _passes.note_reduction),
         Handler(seams.STEP, _passes.reduce_before_step),
     ),

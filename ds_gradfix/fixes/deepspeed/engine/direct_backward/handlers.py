@@ -88,6 +88,17 @@ def backward(original: Original, tensors: Any, grad_tensors: Any = None, *args: 
     return None
 
 
+def let_another_engines_pass_through(original: Original, engine: Engine) -> Any:
+    """Without ZeRO, DeepSpeed takes it for a direct call, and refuses it."""
+    if engine._support_torch_style_backward or engine._running_engine_backward or engine.pipeline_parallelism:
+        return original(engine)
+    if not any(other._running_engine_backward for known in _known if (other := known.engine()) is not None):
+        return original(engine)
+    PATCH.acted()
+    UNAIDED.of(engine)
+    return None
+
+
 def _may_be_direct() -> bool:
     """Not if an engine drives the pass, or if it is nested in another, as a reentrant checkpoint's is."""
     found = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .....registry import Handler, Patch, Target, lazy_module
 from ...engine import seams
+from ...stage3.seams import END_GATHERING
 from ..seams import OPTIMIZER
 from ..sums import KNOWN_SUMS
 
@@ -33,6 +34,7 @@ PATCH = Patch(
         Handler(seams.EPILOGUE, _handlers.end_pass, needed=seams.POST_HOOK.exists),
         Handler(seams.REDUCE, _handlers.finish_pass),
         Handler(seams.STEP, _handlers.before_step),
+        Handler(END_GATHERING, _handlers.forget_users),
     ),
     shares=(KNOWN_SUMS,),
 )

@@ -6,6 +6,7 @@ it is known whether the script has cleared the gradients.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -182,6 +183,21 @@ def end_pass(original: Original, engine: Engine) -> Any:
     if passes := _PASSES.get(engine.optimizer):
         passes.has_ended = True
     return original(engine)
+
+
+def forget_users(original: Original, gathering: Any, *exception: Any) -> Any:
+    """Until its step, ZeRO-3 counts some weights of a pass as in use, and asserts that none such is released."""
+    if gathering.enabled and torch._C._current_graph_task_id() == -1 and not _is_in_a_module():
+        for param in gathering.params:
+            if param.ds_active_sub_modules:
+                PATCH.acted()
+                param.ds_active_sub_modules.clear()
+    return original(gathering, *exception)
+
+
+def _is_in_a_module() -> bool:
+    stack = getattr(sys.modules.get("deepspeed.runtime.zero.parameter_offload"), "FWD_MODULE_STACK", ())
+    return len(stack) > 1  # the model itself stays at the bottom
 
 
 def around_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
