@@ -131,6 +131,16 @@ ON_SOME_RELEASES = {
         Job(Config(stage=1, precision="fp16", fp32_sums=True), steps=second_step(Action("probe", clear="module"))),
     ),
     "alone_under_autocast": (">=0.17.2", Job(Config(stage=1, contiguous=False, micro_batches=3, autocast="fp16"))),
+    "second_engine_after_a_step_that_reduced": (
+        ">=0.18.3",
+        Job(
+            Config(stage=1, precision="fp16", fp32_sums=True),
+            Model(returns="object"),
+            second_step(Action("rival", clear="hand")),
+            loop="direct",
+        ),
+    ),
+    "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
     "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
 }

@@ -33,7 +33,7 @@ PATCH = Patch(
         Handler(seams.PROLOGUE, _handlers.before_pass, needed=seams.POST_HOOK.exists),
         Handler(seams.EPILOGUE, _handlers.end_pass, needed=seams.POST_HOOK.exists),
         Handler(seams.REDUCE, _handlers.finish_pass),
-        Handler(seams.STEP, _handlers.before_step),
+        Handler(seams.STEP, _handlers.around_step),
         Handler(END_GATHERING, _handlers.forget_users),
     ),
     shares=(KNOWN_SUMS,),

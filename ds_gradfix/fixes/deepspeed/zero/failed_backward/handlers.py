@@ -166,10 +166,13 @@ def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     return original(engine, *args, **kwargs)
 
 
-def before_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    if keeps_known_sums(engine):
-        _wind_up(engine)
-    return original(engine, *args, **kwargs)
+def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+    if not keeps_known_sums(engine):
+        return original(engine, *args, **kwargs)
+    _wind_up(engine)
+    result = original(engine, *args, **kwargs)
+    _PASSES.of(engine.optimizer).in_own_pass = False  # a step that reduces runs a prologue, and no pass ends it
+    return result
 
 
 def finish_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:

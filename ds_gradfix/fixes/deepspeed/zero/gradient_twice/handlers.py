@@ -50,6 +50,9 @@ class _Repeats:
             send(optimizer, param, group)
         elif number in self.set_aside:
             self._take_late(number, param, group)
+        elif not getattr(param, TILED, True):
+            # More tiles will add to it. Before 0.18.6 it would take room in a bucket that does not list it.
+            return
         elif not is_plain and not is_complete(optimizer, param):
             send(optimizer, param, group)
         # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
