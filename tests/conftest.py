@@ -4,6 +4,7 @@ import os
 import pytest
 
 from ds_gradfix.verify import compiled_ops
+from ds_gradfix.verify.ranks import RanksFailed
 
 pytest_plugins = ["toy_framework"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,3 +24,12 @@ def build_ops(request):
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except RanksFailed as failure:
+        item.add_report_section("call", "output of the ranks", failure.output[-8000:])
+        raise

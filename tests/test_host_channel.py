@@ -93,6 +93,7 @@ def test_the_route_to_the_master_is_used_and_the_master_learns_it_from_a_peer():
         routes.leaves_this_host = lambda address: address != "127.0.1.1"
         routes.listen = lambda address: bound.append(address) or listen(address)
         connection = gloo.connect("test", [0, 1])
+        dist.barrier()  # the peer may still be connecting, and the groups end with this function
         return len(connection.groups), bound
 
     assert run_ranks(work, 2) == [(1, ["127.0.0.2"]), (1, ["127.0.0.3"])]
@@ -109,6 +110,8 @@ def test_a_pipeline_connects_while_the_other_ranks_do_nothing():
     def work():
         dist.new_group = raising(AssertionError("every rank of the job would have to join"))
         connection = gloo.connect("test", [2, 0], count=2) if dist.get_rank() != 1 else None
+        if connection:
+            connection.groups[-1].barrier().wait()  # the peer may still be connecting
         return connection and len(connection.groups)
 
     assert run_ranks(work, 3) == [2, None, 2]
