@@ -16,8 +16,12 @@ class Engine(Protocol):
     mpu: Any
     device: torch.device
     global_rank: int
-    dp_world_size: int
+    dp_world_size: int  # None with Ulysses' mpu
+    seq_dp_world_size: int  # the ranks whose gradients are reduced together
     seq_data_parallel_group: torch.distributed.ProcessGroup | None
+    sequence_parallel_size: int
+    has_moe_layers: bool
+    expert_data_parallel_group: dict[str, torch.distributed.ProcessGroup]
     pipeline_parallelism: bool
     micro_steps: int
     enable_backward_allreduce: bool

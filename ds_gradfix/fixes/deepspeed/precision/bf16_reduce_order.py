@@ -23,7 +23,7 @@ def _sum_first(original: Original, engine: Engine) -> Any:
     if optimizer is None:
         return original(engine)
     optimizer.backward_epilogue()
-    if engine.dp_world_size > 1 and engine.enable_backward_allreduce and engine.is_gradient_accumulation_boundary():
+    if engine.seq_dp_world_size > 1 and engine.enable_backward_allreduce and engine.is_gradient_accumulation_boundary():
         PATCH.changed_results()
     _SUMMED.set(optimizer, True)
     try:

@@ -23,7 +23,7 @@ def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
     needs = {
         "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
         "given the loss scale": _scales_losses(engine),
-        "averaged over the ranks": engine.dp_world_size > 1 and not will_reduce,
+        "averaged over the ranks": engine.seq_dp_world_size > 1 and not will_reduce,
     }
     missing = [what for what, is_needed in needs.items() if is_needed]
     if missing and any(param.grad is not None and param.grad.any() for param in engine.module.parameters()):
