@@ -28,6 +28,7 @@ BACKWARD = Seam(
     order=(
         *_SETTLE_LAST_PASS,
         "engine-direct-backward",
+        "engine-repeated-reduction",
         "engine-unscaled-backward",
         "pipeline-gas-average",
         "engine-no-sync-scale",
@@ -56,11 +57,13 @@ EPILOGUE = Seam(
 REDUCE = Seam(
     f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward")
 )
+REDUCE_IN_BUCKETS = Seam(f"{ENGINE}.buffered_allreduce_fallback")
 STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward"))
 TAKE_STEP = Seam(
     f"{ENGINE}._take_model_step",
     order=(
         "engine-lifetime",
+        "engine-repeated-reduction",
         "engine-unscaled-backward",
         "engine-bf16-zero-grad",
         "engine-autocast-loss-scale",
