@@ -118,6 +118,7 @@ HARD_JOBS = {
         steps=((), (), (), (Action("stall"),)),
         seed=120,  # the last step is the first to leave the order that DeepSpeed has recorded
     ),
+    "experts_reduced_twice_in_fp32_sums": Job(FP32_SUMS, Model(spread="experts"), loop="twice"),
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }
 ON_SOME_RELEASES = {
@@ -141,6 +142,8 @@ ON_SOME_RELEASES = {
         ),
     ),
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
+    "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
+    "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),
     "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
     "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
 }

@@ -19,7 +19,7 @@ def diverging_jobs(seed):
     while True:
         job = job_from(chance.randbytes(ENTROPY))
         config = job.config
-        if config.stage == 3 and config.ranks > 1 and not (config.tensor_parallel or config.muon):
+        if config.stage == 3 and config.ranks > 1 and not (config.tensor_parallel or config.muon or config.hpz):
             yield avoiding_known_faults(job.with_model(route_varies="rank"))
 
 

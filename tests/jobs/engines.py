@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
 
 from .reference import RATE, normalised
+from .spread_layers import peers_halves
 
 ROWS = 3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16 dynamic": torch.float16}
@@ -32,6 +33,20 @@ def _tensor_parallel_groups():
     )
 
 
+def _sequence_parallel_groups():
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp
+
+    if parallel_state_sp._SEQUENCE_PARALLEL_GROUP is None:
+        parallel_state_sp.initialize_sequence_parallel(dist.get_world_size())
+    return parallel_state_sp
+
+
+def _parameter_groups(trained, spread):
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+    return split({"params": trained, "name": "all"}) if spread == "experts" else trained
+
+
 def _prepare_for_muon(network, settings):
     from deepspeed.runtime.zero.muon import original_muon
 
@@ -47,6 +62,8 @@ def build_engine(network, config, accumulation):
     """Returns the optimizer that the script made too, which DeepSpeed wraps."""
     import deepspeed
 
+    spread = network.model.spread if hasattr(network, "spread") else ""
+    deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # as in a new process
     options = {
         "reduce_bucket_size": config.bucket,
         "overlap_comm": config.overlap,
@@ -55,6 +72,7 @@ def build_engine(network, config, accumulation):
         "stage3_param_persistence_threshold": 1000 * config.persistent,
         "stage3_prefetch_bucket_size": config.bucket - 10,
         **({"stage3_use_all_reduce_for_fetch_params": True} if config.fetch_by_all_reduce else {}),
+        **({"zero_hpz_partition_size": config.ranks} if config.hpz else {}),
     }
     autocast = config.autocast and {"enabled": True, "dtype": str(DTYPES[config.autocast])[len("torch.") :]}
     settings = {
@@ -63,6 +81,7 @@ def build_engine(network, config, accumulation):
         **({"data_types": {"grad_accum_dtype": "fp32"}} if config.fp32_sums else {}),
         **({"bf16": {"enabled": True, "immediate_grad_update": True}} if config.immediate else {}),
         **({"torch_autocast": autocast} if autocast else {}),
+        **({"tensor_parallel": {"autotp_size": config.ranks}} if spread == "autotp" else {}),
         "gradient_predivide_factor": config.predivide,
         "gradient_clipping": config.clipping * config.loss_factor,
         "gradient_accumulation_steps": accumulation,
@@ -71,13 +90,16 @@ def build_engine(network, config, accumulation):
         "zero_force_ds_cpu_optimizer": False,
     }
     mpu = _tensor_parallel_groups() if config.tensor_parallel else None
+    mpu = _sequence_parallel_groups() if config.sequence_parallel else mpu
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
-    optimizer = None if config.muon else torch.optim.SGD(trained, lr=RATE)
+    optimizer = None if config.muon else torch.optim.SGD(_parameter_groups(trained, spread), lr=RATE)
     if config.muon:
         _prepare_for_muon(network, settings)
     engine = deepspeed.initialize(
         model=network, optimizer=optimizer, model_parameters=trained, config=settings, mpu=mpu
     )[0]
+    if "first_dataloader_check" in vars(engine):  # AutoTP compares the ranks' inputs, which before 0.18.0 needs a GPU
+        engine.first_dataloader_check.remove()
     for parameter in network.parameters() if config.fetch_by_all_reduce else ():
         used = max(0, parameter.ds_numel - len(parameter.ds_tensor) * dist.get_rank(parameter.ds_process_group))
         parameter.ds_tensor.data[used:] = 1  # the padding is uninitialised memory
@@ -88,10 +110,12 @@ def weights_of(engine):
     """ZeRO-3's are read from the shards, since gathering them would change what it has cached."""
     parameters = list(engine.module.parameters())
     if engine.zero_optimization_stage() < 3:
-        return [parameter.detach().clone() for parameter in parameters]
+        own = [parameter.detach().clone() for parameter in parameters]
+        return own + (peers_halves(engine.module.spread) if hasattr(engine.module, "spread") else [])
     shards = [parameter.ds_tensor.detach() for parameter in parameters]
-    everyone = [torch.cat(shards).float() for _ in range(engine.dp_world_size)]
-    dist.all_gather(everyone, everyone[0].clone(), engine.data_parallel_group)
+    group = parameters[0].ds_process_group
+    everyone = [torch.cat(shards).float() for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, everyone[0].clone(), group)
     pieces = zip(*(flat.split([len(shard) for shard in shards]) for flat in everyone))
     return [torch.cat(parts)[: p.ds_numel].view(p.ds_shape) for p, parts in zip(parameters, pieces)]
 

@@ -29,6 +29,8 @@ class Config(NamedTuple):
     fetch_by_all_reduce: bool = False
     optimizes_frozen: bool = False  # whether the optimizer is given the frozen parameters too
     muon: bool = False  # in place of SGD, without momentum; the biases are then frozen
+    hpz: bool = False
+    sequence_parallel: bool = False  # if so, each rank's loss is a part of one sum
 
     @property
     def loss_factor(self):
@@ -47,6 +49,7 @@ class Model(NamedTuple):
     route_varies: str = ""  # by "micro-batch", or by "rank" too
     # A "frozen gain" in each branch, a "proxy" around the head, an "empty" parameter, a "sparse" table, or "tiles".
     oddity: str = ""
+    spread: str = ""  # a first layer that two ranks share: "experts" or "autotp"
 
 
 class Action(NamedTuple):

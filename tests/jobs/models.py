@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from .spread_layers import SPREAD_LAYERS
+
 
 class InjectedFailure(MemoryError):
     pass
@@ -89,6 +91,9 @@ class Network(nn.Module):
             self.nothing = nn.Linear(model.width, 0, bias=False)
         if model.oddity == "sparse":
             self.table = nn.Embedding(8, model.width, sparse=not is_reference)
+        if model.spread:  # last, since the reference's has more parameters
+            self.spread = SPREAD_LAYERS[model.spread][is_reference](model.width)
+        self.ds_autotp_parsed = model.spread == "autotp"
         for name in model.frozen:
             self.layer(name).requires_grad_(False)
 
@@ -100,6 +105,8 @@ class Network(nn.Module):
         run = self.branches.run if self.model.leaf == "never called" else self.branches
         if self.model.oddity == "sparse":
             x = x + self.table((x[:, 0].abs() * 5).long() % 8)
+        if self.model.spread:
+            x = x + self.spread(x)
         hidden = run(self.stem(x).tanh(), route, fails_after)
         hidden = hidden["hidden"] if isinstance(hidden, dict) else hidden
         if fails_after == "head" and hidden.requires_grad:

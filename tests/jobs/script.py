@@ -37,6 +37,8 @@ class Script:
         self.model, self.replicas = job.model, range(job.config.ranks)
         if job.config.tensor_parallel:
             self.model, self.replicas = job.model._replace(width=job.model.width + dist.get_rank()), [dist.get_rank()]
+        if job.model.spread == "autotp":
+            self.replicas = [0]
         self.reference = Reference(self.model, self.dtype, device, engines.DTYPES.get(job.config.autocast))
         self.accumulates_by_hand = job.loop in ("by hand", "forwards first", "twice")
         self.step_number, self.generation, self.rival_engine = 0, 0, None
@@ -87,7 +89,8 @@ class Script:
         self.observe(self.engine)
 
     def batch(self, number, rank=None, fails_after=""):
-        rank = dist.get_rank() if rank is None else rank
+        if rank is None:
+            rank = dist.get_rank() if dist.get_rank() in self.replicas else self.replicas[0]
         seed = torch.Generator().manual_seed(hash((self.job.seed, rank, self.step_number, number)) % 2**31)
         x, target = torch.randn(2, engines.ROWS, self.model.width, generator=seed).to(
             self.device, self.dtype, non_blocking=True
@@ -96,7 +99,7 @@ class Script:
         return x, target, "ab" if fails_after else self.job.route(rank, self.step_number, number), fails_after
 
     def add_to_reference(self, number, fails_after=""):
-        share = 1 / len(self.replicas)
+        share = 1.0 if self.job.config.sequence_parallel else 1 / len(self.replicas)
         share /= 2 if fails_after and self.job.loop == "twice" else 1  # the first of its two passes fails
         for rank in self.replicas:
             self.reference.add(self.batch(number, rank, fails_after), share, self.job.config.micro_batches)

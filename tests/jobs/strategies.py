@@ -80,6 +80,26 @@ def action_from(pick, config):
     )
 
 
+def in_parallel_form(job, pick):
+    """A third of the jobs get hpZ, sequence parallelism, experts or AutoTP, less what DeepSpeed forbids there."""
+    stage = job.config.stage
+    forms = ["hpz"] if stage == 3 else ["experts", *["autotp"] * release_is(">=0.16.4")]
+    # Before 0.20.2 ZeRO-3 averages over a sequence's ranks, on which trainers rely.
+    forms += ["sequence"] * release_is(">=0.20.2" if stage == 3 else ">=0.17.0")
+    form = pick(*[""] * 2 * len(forms), *forms)
+    if not form:
+        return job
+    # DeepSpeed keeps these forms' process groups in globals, which a restart leaves stale and all engines share.
+    left_out = ("restart",) if form == "experts" else ("restart", "rival")
+    job = job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
+    if form in ("hpz", "sequence"):
+        return job.with_config(hpz=form == "hpz", sequence_parallel=form == "sequence")
+    if form == "experts" and stage > 0:
+        job = job.with_config(reduce_scatter=True, predivide=1.0, contiguous=job.config.contiguous or stage == 2)
+    # The layer has collectives of its own in backward, so the ranks must reach it after the same buckets.
+    return job.with_model(spread=form, route_varies=job.model.route_varies and "micro-batch")
+
+
 def job_from(entropy):
     remaining = iter(entropy)
 
@@ -92,7 +112,7 @@ def job_from(entropy):
     loop = pick(*loops, *["direct"] * 3 * (config.stage > 0 and release_is(">=0.18.3")))
     steps = [tuple(action_from(pick, config) for _ in range(pick(0, 0, 0, 1, 1, 2))) for _ in range(3)]
     ignores_clears = config.stage >= 2 and loop in ("engine", "trainer", "direct")
-    return Job(
+    job = Job(
         config,
         model_from(pick, config),
         (*steps, ()),  # a last plain step shows what the others have left behind
@@ -100,6 +120,8 @@ def job_from(entropy):
         idle_clear=pick(*[""] * 6, "engine", "module", "hand") if ignores_clears else "",
         seed=pick(*range(100)),
     )
+    is_plain_pair = config.ranks == 2 and not (config.tensor_parallel or config.muon)
+    return in_parallel_form(job, pick) if is_plain_pair else job
 
 
 def jobs():
