@@ -1,6 +1,8 @@
 """The registry's rules for installing and undoing, on a toy framework."""
 
+import gc
 import pickle
+import sys
 
 from toy_framework import SOURCE, STEP, patch, registry_of, states, times_ten, turn_off, without
 
@@ -19,6 +21,27 @@ def test_waits_for_the_import(module):
 
 def test_applying_twice_is_applying_once(toy):
     registry_of(patch()).select(Selection())
+    assert toy.scale(1) == 3
+
+
+def test_a_finalizer_may_import_while_aliases_are_sought(toy, monkeypatch):
+    for number in range(5000):  # more than Python keeps spare tuples for
+        monkeypatch.setitem(sys.modules, f"earlier_{number}", None)
+    imported, thresholds = [], gc.get_threshold()
+
+    def import_one(*_):
+        imported.append(f"late_{len(imported)}")
+        sys.modules[imported[-1]] = None
+
+    gc.callbacks.append(import_one)
+    gc.set_threshold(100)
+    try:
+        registry_of(patch())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(import_one)
+        for name in imported:
+            del sys.modules[name]
     assert toy.scale(1) == 3
 
 

@@ -78,7 +78,8 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
         return []
     package = package_of(owner)
     found: list[Place] = []
-    for name, module in list(sys.modules.items()):
+    # Listing the items could start the collector, or another thread, and either may import a module.
+    for name, module in sys.modules.copy().items():
         if not issubclass(type(module), ModuleType):
             continue
         # Reading `__dict__` the usual way would wake a lazily loaded module.
@@ -116,7 +117,7 @@ def _family(kind: type) -> Iterator[type]:
 
 
 def _within(owner: Any, targets: Ids) -> Iterator[Place]:
-    for name, value in list(vars(owner).items()):
+    for name, value in vars(owner).copy().items():
         if id(value) in targets:
             yield Attribute(owner, name)
         elif type(value) is FunctionType:
@@ -131,4 +132,4 @@ def _within(owner: Any, targets: Ids) -> Iterator[Place]:
 def _keys_holding(table: dict[Any, Any], targets: Ids) -> list[Any]:
     if targets.isdisjoint(map(id, dict.values(table))):  # thousands of namespaces end here, at C speed
         return []
-    return [key for key, held in list(dict.items(table)) if id(held) in targets]
+    return [key for key in list(dict.keys(table)) if id(dict.get(table, key)) in targets]
