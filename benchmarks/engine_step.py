@@ -7,6 +7,8 @@ Two jobs enable zero-stage3-diverging-ranks. In `zero3_serving` the ranks agree.
 patched engine runs the first layer, while every rank of the stock ones does, as it would on a dummy input.
 
 The check's columns come from two patched engines that take turns in the same way, one of them under `ds_gradfix.check`.
+There a step lasts until its slowest rank is done. The check ends in a collective, where a rank waits for its peers;
+without the check it would wait for them in the next step, behind the barrier that parts the steps here.
 """
 
 import argparse
@@ -29,6 +31,7 @@ from ds_gradfix.verify.trial import on_ranks, preload
 
 STEPS, ACCUMULATION = 2, 2
 FIRST_STEPS, EVERY = 3, 6  # of the check: steps 1 to 3 and 6 are checked
+ROUNDS_A_LAUNCH = 4  # of the check: an engine's place in memory biases all rounds of the same ranks alike
 CONTENDERS = ("stock", "patched", "control")
 SIZES = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
 JOBS = {
@@ -109,14 +112,20 @@ def rounds_a_step(job, options, device):
     return counts[-1] - counts[-2] - 1  # the last is for the benchmark's barrier
 
 
+def of_slowest_rank(seconds):
+    longest = torch.tensor(seconds, dtype=torch.float64)
+    torch.distributed.all_reduce(longest, torch.distributed.ReduceOp.MAX)
+    return longest.tolist()
+
+
 def check_in_turns(job, options, order, device):
     """For each round: a checked step, the first (with set-up and audit), and one between, as ratios to unchecked."""
     engines, batches, ratios = {name: new_engine("patched", job, options) for name in order}, new_batches(options), []
-    for _ in range(max(1, options.rounds // 2)):
+    for _ in range(min(options.rounds, ROUNDS_A_LAUNCH)):
         seconds = {}
         for name, engine in engines.items():
             check = ds_gradfix.check(engine, steps=FIRST_STEPS, every=EVERY) if name == "checked" else None
-            seconds[name] = [step_seconds(engine, batches) for _ in range(EVERY)]
+            seconds[name] = of_slowest_rank([step_seconds(engine, batches) for _ in range(EVERY)])
             if check is not None:
                 check.finish()
                 assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
@@ -129,9 +138,10 @@ def check_in_turns(job, options, order, device):
 
 
 def check_columns(name, options):
+    orders = itertools.cycle(itertools.permutations(("plain", "checked")))
     rounds = [
         ratios
-        for order in itertools.permutations(("plain", "checked"))
+        for order in itertools.islice(orders, 2 * max(1, options.rounds // (2 * ROUNDS_A_LAUNCH)))
         for ratios in on_ranks(
             DEEPSPEED, functools.partial(check_in_turns, name, options, order), options.ranks, limit=600
         )[0]
@@ -170,7 +180,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--job", choices=JOBS, action="append", help="may be repeated; the default is all")
     parser.add_argument("--only", choices=COLUMNS, help="measure only these columns")
-    parser.add_argument("--rounds", type=positive, default=20, help="for each of the six orders of the engines")
+    parser.add_argument("--rounds", type=positive, default=20, help="in all for the check; else for each order")
     parser.add_argument("--ranks", type=positive, default=2)
     parser.add_argument("--layers", type=positive, default=2)
     parser.add_argument("--width", type=positive, default=256, help="a multiple of 4")

@@ -31,6 +31,9 @@ class WeightJudge:
     def findings(self, weights: Weights, step: int, share: float, after_update: bool) -> Iterator[Finding]:
         """`share` is the tolerance of the gradients."""
         catalogue, (model, masters) = self._catalogue, weights
+        are_identical = all(torch.equal(masters.high, row) for row in (masters.low, model.high, model.low))
+        if are_identical and not self._counterparts.are_copies.any():
+            return
         both = model.held & masters.held
         gaps = torch.maximum((model.high - masters.high).abs(), (model.low - masters.low).abs()) * both
         stale = catalogue.norm(gaps * (gaps > self._precision * (masters.high.abs() + self._tiny)))
