@@ -29,12 +29,15 @@ class Stage3(AnyZero, Protocol):
     fp16_groups: list[list[torch.Tensor]]
     leaf_parameters: dict[torch.nn.Module, list[torch.Tensor]]
     offload_optimizer: bool
+    swap_optimizer: bool
+    grad_position: dict[int, Any]
     parameter_offload: Any
     reduce_and_partition_stream: Any
     params_in_ipg_bucket: list[torch.Tensor]  # before 0.17.2
     _grad_acc_hooks: list[Any]
     _leaf_module_hooks: list[Any]
 
+    def get_param_id(self, param: torch.Tensor) -> int: ...
     def partition_grads(self, params: list[torch.Tensor], partitions: list[torch.Tensor]) -> Any: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...

@@ -50,6 +50,18 @@ def _before_gather(original: Original, coordinator: Coordinator, params: Collect
     return original(coordinator, params, *args)
 
 
+def _find_gradient(original: Original, optimizer: Stage3, param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For `safe_get_full_grad` and its kin. Late releases leave an empty parameter out of the optimizer's tables."""
+    if param.ds_numel or optimizer.swap_optimizer or optimizer.get_param_id(param) in optimizer.grad_position:
+        return original(optimizer, param, *args, **kwargs)
+    PATCH.acted()
+    return param.new_empty(0).float(), 0
+
+
+def _has_empty(optimizer: Stage3) -> bool:
+    return _HAS_EMPTY.of(coordinator_of(optimizer))
+
+
 _HAS_EMPTY = Field("zero-stage3-empty-module", lambda coordinator: False)
 PATCH = Patch(
     id=_HAS_EMPTY.owner_id,
@@ -63,5 +75,6 @@ PATCH = Patch(
         Handler(seams.INIT, _look_for_empty),
         Handler(seams.ENTER_MODULE, _before_fetch, concerns=_HAS_EMPTY.of),
         Handler(seams.GATHER, _before_gather, concerns=_HAS_EMPTY.of),
+        Handler(seams.FIND_GRADIENT, _find_gradient, concerns=_has_empty),
     ),
 )

@@ -16,6 +16,7 @@ INIT = Seam(
         "zero-stage3-object-outputs",
     ),
 )
+FIND_GRADIENT = Seam(f"{OPTIMIZER}._get_fp32_grad_state_partition", optional=True)
 
 START_PASS = Seam(
     f"{_COORDINATOR}.reset_step",
