@@ -119,6 +119,15 @@ HARD_JOBS = {
         seed=120,  # the last step is the first to leave the order that DeepSpeed has recorded
     ),
     "experts_reduced_twice_in_fp32_sums": Job(FP32_SUMS, Model(spread="experts"), loop="twice"),
+    "second_engine_with_small_buckets_and_routes_by_rank": Job(
+        Config(stage=2, ranks=2, bucket=10),
+        Model(route="abc", route_varies="rank"),
+        steps=((Action("rival"),),) * 3,
+        seed=3,
+    ),
+    "edited_gradient_of_an_empty_parameter": Job(
+        Config(stage=3, ranks=2), Model(oddity="empty"), steps=second_step(Action("halve"))
+    ),
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }
 ON_SOME_RELEASES = {

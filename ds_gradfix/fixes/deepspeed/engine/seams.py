@@ -43,6 +43,7 @@ PROLOGUE = Seam(
     f"{ENGINE}._backward_prologue",
     order=(
         *_SETTLE_LAST_PASS,
+        "zero-bucket-order",
         "engine-unscaled-backward",
         "single-prologue",
         "zero-stage3-leaf-gradients",

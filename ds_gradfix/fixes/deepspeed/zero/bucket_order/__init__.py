@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from .....registry import Handler, Patch, lazy_module
+from .....views.engine import Engine
 from .....views.zero import Zero, is_zenflow, replicas_of
+from ...engine.seams import POST_HOOK, PROLOGUE
 from .. import seams
 from ..sums import KNOWN_SUMS
 
@@ -22,6 +24,10 @@ def _needs_an_order(optimizer: Zero) -> bool:
     return not is_zenflow(optimizer) and (overlooks or replicas_of(optimizer) > 1)
 
 
+def _has_an_order(engine: Engine) -> bool:
+    return hasattr(engine.optimizer, "bit16_groups") and _needs_an_order(engine.optimizer)
+
+
 PATCH = Patch(
     id="zero-bucket-order",
     fault="ZeRO-1/2 ranks that use different parameters, or another order, sum unrelated gradients or hang",
@@ -37,6 +43,7 @@ PATCH = Patch(
     protocol=3,
     probe=_probe,
     handlers=(
+        Handler(PROLOGUE, _handlers.take_a_place, needed=POST_HOOK.exists, concerns=_has_an_order),
         Handler(seams.ARRIVAL, _handlers.waiting_for_turn, concerns=_needs_an_order, per_object=True),
         Handler(seams.END_OF_PASS, _handlers.send_the_rest, concerns=_needs_an_order),
         Handler(seams.STEP, _handlers.compare_after_step, concerns=_needs_an_order),

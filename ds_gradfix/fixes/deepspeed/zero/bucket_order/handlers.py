@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from .....registry import Field, Original
+from .....views.engine import Engine
 from .....views.zero import Zero, replicas_of
 from ...engine.lifetime import HANDSHAKE
 from ..gradients import Send
@@ -19,12 +20,17 @@ def _start(optimizer: Zero) -> BucketOrder:
     HANDSHAKE.confirm(optimizer.dp_process_group)
     order, sums = BucketOrder(optimizer), SUMS.of(optimizer)
     sums.on_lost_pass.append(order.forget_pass)
-    sums.expect_last = order.move_last
+    sums.expect_last = order.expect_last
     return order
 
 
 _ORDER = Field(PATCH.id, _start)
 _DIFFERENCES = Field(PATCH.id, Differences)
+
+
+def take_a_place(original: Original, engine: Engine) -> Any:
+    _ORDER.of(engine.optimizer).note_output(engine.optimizer)
+    return original(engine)
 
 
 def waiting_for_turn(original: Send, optimizer: Zero) -> Send:

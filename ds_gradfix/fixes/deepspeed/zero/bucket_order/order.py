@@ -15,13 +15,18 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from .....peers.hosts import host_group
-from .....views.zero import TILED, Zero, at_boundary, is_complete
+from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_now
 from .._collectives import least_over_ranks
 from ..gradients import Send, give_zero_gradient, open_buckets
 from ..sums import SUMS
 from . import PATCH
+from .several_engines import LINE, will_get_gradient
 
 _ABSENT = 2**62
+
+
+def _fill_bucket(optimizer: Zero, param: torch.Tensor, group: int) -> None:
+    optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, group)
 
 
 class BucketOrder:
@@ -32,10 +37,14 @@ class BucketOrder:
         self.order: dict[int, int] = {}  # by turn
         self.unplaced = set(range(len(self.params)))  # no rank has yet reported a gradient for these
         self.learning = True
+        self._held_back: AbstractSet[int] = frozenset()  # by another patch, until this optimizer's pass ends
         self._sums = SUMS.of(optimizer)
         self.forget_pass()
 
     def forget_pass(self) -> None:
+        LINE.leave(self)
+        self._has_sent_all = False
+        self._is_reached: bool | None = None  # asked only while another optimizer waits for this one's first gradient
         self.turn = 0
         self.due: torch.Tensor | None = None  # if set, the parameter whose turn it is, yet to arrive in `.grad`
         self.arrived: dict[int, None] = {}  # in sequence
@@ -69,6 +78,8 @@ class BucketOrder:
             if param.requires_grad:  # a second gradient, which DeepSpeed refuses
                 send(optimizer, param, group)
             return
+        if not self.arrived and self not in LINE:
+            LINE.join(self, optimizer)
         self.arrived[number] = None
         if number in self.unplaced:
             self._note_new(number)
@@ -77,33 +88,70 @@ class BucketOrder:
             self.streams[number] = get_accelerator().current_stream()
 
     def _go_on(self, optimizer: Zero, send: Send) -> None:
+        if not LINE.lets_send(self):
+            return
         self._send_in_turn(optimizer, send, wait=True)
         if self.learning and self.turn == len(self.order) and self.new_elements > optimizer.reduce_bucket_size:
             self._extend(optimizer, finished=False)
             self._send_in_turn(optimizer, send, wait=True)
 
+    def note_output(self, optimizer: Zero) -> None:
+        """The pass has reached the engine's output. Unlike its first gradient, that comes alike on all ranks."""
+        if not self.arrived:
+            self._is_reached = None
+            LINE.join(self, optimizer)
+
+    def awaits_gradients(self, optimizer: Zero) -> bool:
+        if not self.arrived:
+            if self._is_reached is None:
+                in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
+                self._is_reached = in_hooks and any(will_get_gradient(param) for param, _ in self.params)
+            return self._is_reached and not self._sums.is_unnoticed
+        if self.learning:
+            return any(param.requires_grad and n not in self.arrived for n, (param, _) in enumerate(self.params))
+        return self._is_stalled()
+
+    def _is_stalled(self) -> bool:
+        return self.turn in self.order and self.order[self.turn] not in self._held_back
+
+    def catch_up(self, optimizer: Zero) -> None:
+        """Send all that a peer may have sent in mid-pass. No more gradients may come."""
+        if self.arrived and self.learning:
+            self._send_all(optimizer)
+        while self.arrived and self._is_stalled():
+            self.turn, self.due = self.turn + 1, None
+            self._send(optimizer, self.order[self.turn - 1], _fill_bucket)
+
     def finish(self, optimizer: Zero) -> None:
-        send = type(optimizer).reduce_independent_p_g_buckets_and_remove_grads
+        LINE.catch_up_at_the_end()
+        if not self._has_sent_all:
+            self._send_all(optimizer)
+        self.forget_pass()
+
+    def _send_all(self, optimizer: Zero) -> None:
         if not self.arrived:
             open_buckets(optimizer)
         for number in sorted(self.unplaced):  # ZeRO-1 can hold gradients from earlier micro-batches
             if optimizer.get_param_gradient_attribute(self.params[number][0]) is not None:
                 self.arrived[number] = None
                 self._note_new(number)
-        self._send_in_turn(optimizer, send, wait=False)
+        self._send_in_turn(optimizer, _fill_bucket, wait=False)
         if self.learning or (self.unplaced and at_boundary(optimizer)):
-            self._agree_on_the_rest(optimizer, send)
+            self._agree_on_the_rest(optimizer, _fill_bucket)
         elif self.unplaced:
-            self._send_unplaced(optimizer, send)
-        self.learning = False
-        self.forget_pass()
+            self._send_unplaced(optimizer, _fill_bucket)
+        self.learning, self._has_sent_all = False, True
 
     def holds_unannounced(self, optimizer: Zero) -> bool:
         """Whether a gradient is there for which no hook has run in this pass."""
         unmet = (number for number, sent in enumerate(self.sent) if not sent and number not in self.arrived)
         return any(optimizer.get_param_gradient_attribute(self.params[number][0]) is not None for number in unmet)
 
-    def move_last(self, numbers: AbstractSet[int]) -> None:
+    def expect_last(self, numbers: AbstractSet[int]) -> None:
+        self._held_back = numbers
+        self._move_last(numbers)
+
+    def _move_last(self, numbers: AbstractSet[int]) -> None:
         """So that no other gradient waits for these. All ranks must call it alike, between passes."""
         self.order = dict(enumerate(sorted(self.order.values(), key=numbers.__contains__)))
 
@@ -168,7 +216,7 @@ class BucketOrder:
         if self.learning:
             used = [number in self.arrived for number in range(len(self.params))]
             everywhere = least_over_ranks(used, optimizer.dp_process_group)
-            self.move_last({number for number, regular in enumerate(everywhere) if not regular})
+            self._move_last({number for number, regular in enumerate(everywhere) if not regular})
 
     def _send_unplaced(self, optimizer: Zero, send: Send) -> None:
         """Asking whether any rank has used them would make the host wait for the device in every micro-batch."""

@@ -1,0 +1,78 @@
+"""Keep the collectives of several optimizers in one sequence, when one backward pass reaches them all.
+
+A rank that skips a parameter sends its bucket only at the end of the pass. Meanwhile its peers would go on to the next
+engine's buckets. So an optimizer sends only when those that the pass reached earlier have nothing more to wait for.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Callable
+
+import torch
+
+from .....views.zero import Zero
+
+if TYPE_CHECKING:
+    from .order import BucketOrder
+
+
+class _Line:
+    def __init__(self) -> None:
+        self._graph_task, self._is_computed = -1, False
+        # Weak, since a pass that raises leaves them here.
+        self._members: weakref.WeakKeyDictionary[BucketOrder, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
+
+    def join(self, order: BucketOrder, optimizer: Zero) -> None:
+        graph_task = torch._C._current_graph_task_id()
+        if graph_task == -1:
+            return
+        if graph_task != self._graph_task:
+            self._graph_task, self._is_computed = graph_task, False
+            self._members.clear()
+        self._members.setdefault(order, weakref.ref(optimizer))
+        if len(self._members) > 1:
+            torch.autograd.Variable._execution_engine.queue_callback(self._note_end)
+
+    def __contains__(self, order: BucketOrder) -> bool:
+        return order in self._members
+
+    def leave(self, order: BucketOrder) -> None:
+        self._members.pop(order, None)
+
+    def lets_send(self, order: BucketOrder) -> bool:
+        if len(self._members) > 1 and order in self._members:
+            for earlier, optimizer in self._living():
+                if earlier is order:
+                    break
+                if earlier.awaits_gradients(optimizer):
+                    return False
+                earlier.catch_up(optimizer)
+        return True
+
+    def catch_up_at_the_end(self) -> None:
+        """Some releases end an engine's pass while autograd is still computing the next engine's gradients."""
+        if len(self._members) > 1:
+            self._note_end()
+            if self._is_computed:
+                for order, optimizer in self._living():
+                    order.catch_up(optimizer)
+                self._members.clear()
+
+    def _note_end(self) -> None:
+        """Autograd's final callbacks run outside any node, unless the pass is nested in another."""
+        is_ours = torch._C._current_graph_task_id() == self._graph_task
+        self._is_computed |= is_ours and torch._C._current_autograd_node() is None
+
+    def _living(self) -> list[tuple[BucketOrder, Zero]]:
+        return [(order, optimizer) for order, held in self._members.items() if (optimizer := held()) is not None]
+
+
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """In the running pass, which may be for some `inputs` only."""
+    with torch.enable_grad():
+        view = param.view_as(param).grad_fn
+    return view is not None and torch._C._will_engine_execute_node(view.next_functions[0][0])
+
+
+LINE = _Line()
