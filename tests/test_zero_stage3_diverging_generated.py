@@ -4,7 +4,7 @@ import collections
 import os
 import random
 
-from jobs.job import Job
+from jobs.job import Action, Config, Job, Model
 from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.strategies import ENTROPY, job_from
@@ -54,3 +54,15 @@ def test_drawn_jobs(monkeypatch):
     print(dict(endings))
     assert not bad, "\n\n".join(bad)
     assert endings["right"] > count / 2
+
+
+def test_a_second_engines_pass_that_ends_early_on_one_rank_is_cleared_once(monkeypatch):
+    require(DEEPSPEED)
+    monkeypatch.setenv("DS_GRADFIX_ENABLE", PATCH_ID)
+    job = Job(
+        Config(stage=3, ranks=3, bucket=50, micro_batches=2),
+        Model(width=3, frozen=("stem",), checkpoint="reentrant", returns="dict", route="abc", route_varies="rank"),
+        steps=((), (Action("freeze", layer="b"), Action("rival", before=1)), ()),
+        seed=36,
+    )
+    assert outcome_of(job).result == "right"

@@ -149,6 +149,7 @@ def _wind_up(engine: Engine) -> None:
         forget_pass()
     for param in cleared:
         param.grad = None  # one that was zeroed in place is still a view of the bucket
+    SUMS.of(optimizer).stop_watching()  # or the same clear would count twice here, and once on a peer whose pass ended
     discard(optimizer, cleared)
 
 
