@@ -33,6 +33,7 @@ _TORCH_GAPS = (
     ("Invalid scalar type", "<2.1", True, "bf16 on gloo"),
     ("not implemented for 'Half'", "<2.2", True, "fp16 arithmetic on the CPU"),
     ("has no attribute 'compiler'", "<2.1", False, "torch.compiler, which this ZeRO-3 uses"),
+    ("does not have device mesh", "<2.2", False, "device meshes, which AutoTP uses"),
 )
 
 
