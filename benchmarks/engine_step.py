@@ -119,7 +119,7 @@ def of_slowest_rank(seconds):
 
 
 def check_in_turns(job, options, order, device):
-    """For each round: a checked step, the first (with set-up and audit), and one between, as ratios to unchecked."""
+    """For each round: the time of each step, as a ratio to the unchecked engine's."""
     engines, batches, ratios = {name: new_engine("patched", job, options) for name in order}, new_batches(options), []
     for _ in range(min(options.rounds, ROUNDS_A_LAUNCH)):
         seconds = {}
@@ -129,10 +129,7 @@ def check_in_turns(job, options, order, device):
             if check is not None:
                 check.finish()
                 assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
-        # Step against step: noise only lengthens a step, so a mean would exceed a median even with no check.
-        first, *early, between, before, later = map(operator.truediv, seconds["checked"], seconds["plain"])
-        # The step before a checked one puts the hooks on, which is the checked one's cost.
-        ratios.append((statistics.mean([*early, before + later - 1]), first, between))
+        ratios.append(list(map(operator.truediv, seconds["checked"], seconds["plain"])))
     assert all(map(torch.equal, *map(weights_of, engines.values()))), "the check has changed the weights"
     return ratios
 
@@ -146,7 +143,10 @@ def check_columns(name, options):
             DEEPSPEED, functools.partial(check_in_turns, name, options, order), options.ranks, limit=600
         )[0]
     ]
-    return " | ".join(f"{statistics.median(column):.3f}" for column in zip(*rounds))
+    # Medians first: noise skews a ratio upward, so an average of several would exceed 1 even with no check.
+    first, *early, between, before, later = map(statistics.median, zip(*rounds))
+    # The step before a checked one puts the hooks on, which is the checked one's cost.
+    return " | ".join(f"{ratio:.3f}" for ratio in (statistics.mean([*early, before + later - 1]), first, between))
 
 
 def patch_columns(name, options):

@@ -37,7 +37,9 @@ class Window:
             ledger.doubts.add(failure)
         if self._unseen != GRAPHS.unseen:
             ledger.doubts.add(UNSEEN)
-        weights = read_weights(ledger, after_update=False)
+        # With no master or tensor-parallel copies, only replicas can differ, and the update leaves them so.
+        reads_before = stops_early or ledger.layout.drops_frozen or judge.compares_copies
+        weights = read_weights(ledger, after_update=False) if reads_before else torch.empty(0)
         if ledger.layout.drops_frozen:  # there is a master copy, which may yet take over what the script has written
             ledger.consumed.before_first_step = lambda: weights[1].copy_(read_finite(ledger.samples, ledger.masters()))
         early: Judgement | None = None
@@ -54,7 +56,7 @@ class Window:
                 result = step()
             updated = read_weights(ledger, after_update=True)
             if not stops_early:
-                return result, judge.judge(torch.cat([weights, updated]), rules)
+                return result, judge.judge(torch.cat([weights if reads_before else updated, updated]), rules)
             early = early or judge.judge(weights, rules)  # other ranks may have been ready before their update
             if early.counts:
                 judge.add_update(early, updated)

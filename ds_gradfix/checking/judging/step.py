@@ -58,6 +58,10 @@ class Judge:
         # For each entry, over the judged steps:
         self._held, self._arrived, self._seen = torch.zeros(3, len(catalogue.entries), dtype=torch.bool, device="cpu")
 
+    @property
+    def compares_copies(self) -> bool:
+        return bool(self._counterparts.are_copies.any())
+
     def judge(self, weights: torch.Tensor, rules: Rules) -> Judgement:
         """`weights` are the rows of `read_weights` from before the update and, if it has been made, after it."""
         ledger, judgement = self._ledger, Judgement(rules.number)
