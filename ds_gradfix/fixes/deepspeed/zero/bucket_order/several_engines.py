@@ -7,23 +7,25 @@ engine's buckets. So an optimizer sends only when those that the pass reached ea
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Callable
+from typing import Callable, Protocol
 
 import torch
 
 from .....views.zero import Zero
 
-if TYPE_CHECKING:
-    from .order import BucketOrder
+
+class Order(Protocol):
+    def awaits_gradients(self, optimizer: Zero) -> bool: ...
+    def catch_up(self, optimizer: Zero) -> None: ...
 
 
 class _Line:
     def __init__(self) -> None:
         self._graph_task, self._is_computed = -1, False
         # Weak, since a pass that raises leaves them here.
-        self._members: weakref.WeakKeyDictionary[BucketOrder, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
+        self._members: weakref.WeakKeyDictionary[Order, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
 
-    def join(self, order: BucketOrder, optimizer: Zero) -> None:
+    def join(self, order: Order, optimizer: Zero) -> None:
         graph_task = torch._C._current_graph_task_id()
         if graph_task == -1:
             return
@@ -34,13 +36,13 @@ class _Line:
         if len(self._members) > 1:
             torch.autograd.Variable._execution_engine.queue_callback(self._note_end)
 
-    def __contains__(self, order: BucketOrder) -> bool:
+    def __contains__(self, order: Order) -> bool:
         return order in self._members
 
-    def leave(self, order: BucketOrder) -> None:
+    def leave(self, order: Order) -> None:
         self._members.pop(order, None)
 
-    def lets_send(self, order: BucketOrder) -> bool:
+    def lets_send(self, order: Order) -> bool:
         if len(self._members) > 1 and order in self._members:
             for earlier, optimizer in self._living():
                 if earlier is order:
@@ -64,7 +66,7 @@ class _Line:
         is_ours = torch._C._current_graph_task_id() == self._graph_task
         self._is_computed |= is_ours and torch._C._current_autograd_node() is None
 
-    def _living(self) -> list[tuple[BucketOrder, Zero]]:
+    def _living(self) -> list[tuple[Order, Zero]]:
         return [(order, optimizer) for order, held in self._members.items() if (optimizer := held()) is not None]
 
 
