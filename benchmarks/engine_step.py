@@ -6,7 +6,7 @@ alike. A ratio is the median over all rounds. The second stock engine is a contr
 Two jobs enable zero-stage3-diverging-ranks. In `zero3_serving` the ranks agree. In `zero3_diverged` only rank 0 of the
 patched engine runs the first layer, while every rank of the stock ones does, as it would on a dummy input.
 
-The check's columns come from two patched engines that take turns in the same way, one of them under `ds_gradfix.check`.
+The check's columns come from one patched engine, which takes six steps without `ds_gradfix.check` and six with it.
 There a step lasts until its slowest rank is done. The check ends in a collective, where a rank waits for its peers;
 without the check it would wait for them in the next step, behind the barrier that parts the steps here.
 """
@@ -31,7 +31,7 @@ from ds_gradfix.verify.trial import on_ranks, preload
 
 STEPS, ACCUMULATION = 2, 2
 FIRST_STEPS, EVERY = 3, 6  # of the check: steps 1 to 3 and 6 are checked
-ROUNDS_A_LAUNCH = 4  # of the check: an engine's place in memory biases all rounds of the same ranks alike
+ROUNDS_A_LAUNCH = 4  # of the check: the state of the heap biases all rounds of the same ranks alike
 CONTENDERS = ("stock", "patched", "control")
 SIZES = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
 JOBS = {
@@ -118,31 +118,26 @@ def of_slowest_rank(seconds):
     return longest.tolist()
 
 
-def check_in_turns(job, options, order, device):
-    """For each round: the time of each step, as a ratio to the unchecked engine's."""
-    engines, batches, ratios = {name: new_engine("patched", job, options) for name in order}, new_batches(options), []
+def check_in_turns(job, options, device):
+    """For each round: the time of each step under the check, as a ratio to a step without it."""
+    engine, batches, ratios = new_engine("patched", job, options), new_batches(options), []
+
+    def some_steps():
+        return of_slowest_rank([step_seconds(engine, batches) for _ in range(EVERY)])
+
+    some_steps()  # the optimizer makes its states
     for _ in range(min(options.rounds, ROUNDS_A_LAUNCH)):
-        seconds = {}
-        for name, engine in engines.items():
-            check = ds_gradfix.check(engine, steps=FIRST_STEPS, every=EVERY) if name == "checked" else None
-            seconds[name] = of_slowest_rank([step_seconds(engine, batches) for _ in range(EVERY)])
-            if check is not None:
-                check.finish()
-                assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
-        ratios.append(list(map(operator.truediv, seconds["checked"], seconds["plain"])))
-    assert all(map(torch.equal, *map(weights_of, engines.values()))), "the check has changed the weights"
+        plain = some_steps()
+        check = ds_gradfix.check(engine, steps=FIRST_STEPS, every=EVERY)
+        ratios.append(list(map(operator.truediv, some_steps(), plain)))
+        check.finish()
+        assert (check.verdict, len(check.report.steps)) == ("match", FIRST_STEPS + 1), str(check)
     return ratios
 
 
 def check_columns(name, options):
-    orders = itertools.cycle(itertools.permutations(("plain", "checked")))
-    rounds = [
-        ratios
-        for order in itertools.islice(orders, 2 * max(1, options.rounds // (2 * ROUNDS_A_LAUNCH)))
-        for ratios in on_ranks(
-            DEEPSPEED, functools.partial(check_in_turns, name, options, order), options.ranks, limit=600
-        )[0]
-    ]
+    work, launches = functools.partial(check_in_turns, name, options), max(1, options.rounds // ROUNDS_A_LAUNCH)
+    rounds = [ratios for _ in range(launches) for ratios in on_ranks(DEEPSPEED, work, options.ranks, limit=600)[0]]
     # Medians first: noise skews a ratio upward, so an average of several would exceed 1 even with no check.
     first, *early, between, before, later = map(statistics.median, zip(*rounds))
     # The step before a checked one puts the hooks on, which is the checked one's cost.
