@@ -22,6 +22,7 @@ class Order(Protocol):
 class _Line:
     def __init__(self) -> None:
         self._graph_task, self._is_computed = -1, False
+        self._has_had_several = False  # most jobs have one engine, and should pay little for this
         # Weak, since a pass that raises leaves them here.
         self._members: weakref.WeakKeyDictionary[Order, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
 
@@ -34,6 +35,7 @@ class _Line:
             self._members.clear()
         self._members.setdefault(order, weakref.ref(optimizer))
         if len(self._members) > 1:
+            self._has_had_several = True
             torch.autograd.Variable._execution_engine.queue_callback(self._note_end)
 
     def __contains__(self, order: Order) -> bool:
@@ -43,7 +45,7 @@ class _Line:
         self._members.pop(order, None)
 
     def lets_send(self, order: Order) -> bool:
-        if len(self._members) > 1 and order in self._members:
+        if self._has_had_several and order in self._members:
             for earlier, optimizer in self._living():
                 if earlier is order:
                     break
@@ -54,7 +56,7 @@ class _Line:
 
     def catch_up_at_the_end(self) -> None:
         """Some releases end an engine's pass while autograd is still computing the next engine's gradients."""
-        if len(self._members) > 1:
+        if self._has_had_several and len(self._members) > 1:
             self._note_end()
             if self._is_computed:
                 for order, optimizer in self._living():
