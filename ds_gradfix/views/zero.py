@@ -85,6 +85,11 @@ def reduces_now(optimizer: Zero) -> bool:
     return optimizer.partition_gradients or at_boundary(optimizer)
 
 
+def reduces_in_hooks(optimizer: Zero) -> bool:
+    """In this pass. Without overlap, ZeRO-1 reduces only after it."""
+    return reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
+
+
 def is_complete(optimizer: Zero, param: torch.Tensor) -> bool:
     return getattr(param, TILED, True) and optimizer.get_param_gradient_attribute(param) is not None
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from .....peers.hosts import host_group
-from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_now
+from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_in_hooks
 from .._collectives import least_over_ranks
 from ..gradients import Send, give_zero_gradient, open_buckets
 from ..sums import SUMS
@@ -104,8 +104,7 @@ class BucketOrder:
     def awaits_gradients(self, optimizer: Zero) -> bool:
         if not self.arrived:
             if self._is_reached is None:
-                in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
-                self._is_reached = in_hooks and any(will_get_gradient(param) for param, _ in self.params)
+                self._is_reached = reduces_in_hooks(optimizer) and any(will_get_gradient(p) for p, _ in self.params)
             return self._is_reached and not self._sums.is_unnoticed
         if self.learning:
             return any(param.requires_grad and n not in self.arrived for n, (param, _) in enumerate(self.params))

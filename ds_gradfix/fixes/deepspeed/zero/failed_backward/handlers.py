@@ -21,7 +21,7 @@ from .....registry import Field, Original
 from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
 from .....views.stage3 import Stage3, unreduced_in_leaves
-from .....views.zero import Zero, buckets_of, reduces_now
+from .....views.zero import Zero, buckets_of, reduces_in_hooks
 from .._discard import covers_all, discard, keeps_known_sums, parameters_of, shards_gradients
 from ..names import names_in
 from ..sums import SUMS
@@ -91,11 +91,10 @@ def _is_halfway(optimizer: Any, in_own_pass: bool) -> bool:
         return any(in_buckets) or bool(unreduced_in_leaves(optimizer))
     if not isinstance(optimizer, DeepSpeedZeroOptimizer):
         return False
-    in_hooks = reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
     # ZeRO-1's fp32 sums are there between micro-batches too, so they say nothing about somebody else's pass.
     in_sums = in_own_pass and optimizer.use_grad_accum_attribute
     held = map(optimizer.get_param_gradient_attribute, parameters_of(optimizer))
-    return (in_hooks or in_sums) and any(gradient is not None for gradient in held)
+    return (reduces_in_hooks(optimizer) or in_sums) and any(gradient is not None for gradient in held)
 
 
 def _empty_stage3_buckets(optimizer: Stage3) -> None:
