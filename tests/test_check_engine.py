@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from audit_support import hook_count
-from check_support import check_log, require_check
+from check_support import check_log, live_graph_nodes, require_check
 from jobs.strategies import release_is
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -354,6 +354,22 @@ def test_a_step_that_began_before_the_check_is_not_judged():
         return check.verdict, check.report.steps, check.report.not_covered
 
     assert run(work, ranks=1) == ("match", [2], ["step 1: the check was started in the middle of a step"])
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_no_graph_outlives_its_step(is_direct):
+    def work():
+        engine, count = engine_for(zero(1)), live_graph_nodes()
+        check = ds_gradfix.check(engine, every=1)
+        for _ in range(2 * ACCUMULATION):
+            loss = loss_of(engine)
+            loss.backward() if is_direct else engine.backward(loss)
+            engine.step()
+        held_by_the_script = count()
+        del loss
+        return check.report.steps, held_by_the_script > 0, count()
+
+    assert run(work, ranks=1, needs=">=0.18.3" if is_direct else ">=0.16.8") == ([1, 2], True, 0)
 
 
 class Allocations(TorchDispatchMode):

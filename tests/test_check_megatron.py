@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from check_support import check_log, require_check
+from check_support import check_log, live_graph_nodes, require_check
 from torch import nn
 
 import _ds_gradfix_boot
@@ -90,6 +90,14 @@ def test_a_right_job_matches_and_keeps_every_bit(options):
     report, weights = run(**options)
     assert (report.verdict, report.steps, report.not_covered) == ("match", [1, 2, 3], [])
     assert weights == run(checks=False, **options)[1]
+
+
+def test_no_graph_outlives_its_step():
+    def work(device):
+        count = live_graph_nodes()
+        return train(device, stages=2)[0].verdict, count()
+
+    assert run(work=work) == ("match", (0, 0))
 
 
 def skip_the_reduction(models):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch.distributed as dist
-from check_support import require_check
+from check_support import live_graph_nodes, require_check
 
 import ds_gradfix
 from ds_gradfix.checking.judging import weights
@@ -47,6 +47,20 @@ def test_a_right_pipeline_matches_and_keeps_every_bit(name):
     report, digests = checked(pipeline)
     assert (report.verdict, report.steps, report.not_covered) == ("match", [1, 2], [])
     assert digests == on_ranks(DEEPSPEED, lambda device: compare(pipeline.run(device)).digest, len(digests))
+
+
+def test_graphs_do_not_pile_up():
+    def work(device):
+        pipeline, count = Pipeline(models.two_streams), live_graph_nodes()
+        engine, layers = pipeline.start()
+        check, counts = ds_gradfix.check(engine, every=1), []
+        for step in range(3):
+            pipeline.train(engine, layers, range(step, step + 1))
+            counts.append(count())
+        return check.verdict, counts[2] - counts[0]
+
+    require_check(DEEPSPEED)
+    assert on_ranks(DEEPSPEED, work, 2) == [("match", 0)] * 2
 
 
 def test_a_gradient_that_is_halved_between_the_stages():

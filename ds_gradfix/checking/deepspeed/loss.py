@@ -36,17 +36,15 @@ class Loss:
         with torch.enable_grad():
             self.roots = [root.view_as(root) for root in roots]
         self._given = given
-        self._received: torch.Tensor | None = None
-        Hooks().on_gradient(self.roots[0], self._receive)
-
-    def _receive(self, gradient: torch.Tensor) -> None:
-        self._received = gradient.detach()
+        # The hook must not refer to `self`: Python cannot collect a cycle through a graph that others have a share in.
+        self._received: list[torch.Tensor] = []
+        Hooks().on_gradient(self.roots[0], self._received.append)
 
     def factor(self) -> torch.Tensor | None:
         """What was received, over what was given. None if the pass did not get this far."""
-        received, given = self._received, self._given
-        if received is None:
+        if not self._received:
             return None
+        received, given = self._received[-1].detach(), self._given
         if given is None:
             return received.float().reshape(-1)[0]
         sizes = [torch.linalg.vector_norm(each.detach(), dtype=torch.float32) for each in (received, given)]
