@@ -309,6 +309,20 @@ def test_a_gradient_that_pytorchs_own_checkpoint_loses_is_no_mismatch():
     assert run(work, ranks=1) == ("match", ["stem.weight", "stem.bias"])
 
 
+def test_a_parameter_that_gets_two_gradients_in_one_pass():
+    class Repeated(Net):
+        def logits(self, x, route):
+            hidden = checkpoint(self.stem, x.requires_grad_(), use_reentrant=True)
+            return self.head(checkpoint(self.stem, hidden.tanh(), use_reentrant=True))
+
+    def work():
+        check = ds_gradfix.check(engine := engine_for(model=lambda: Repeated("")))
+        train(engine)
+        return check.verdict, check.report.steps
+
+    assert run(work) == ("match", [1, 2, 3])
+
+
 def test_a_layer_that_is_thawed_after_the_optimizer_has_dropped_it():
     def work():
         net = Net()

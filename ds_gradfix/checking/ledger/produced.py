@@ -39,6 +39,11 @@ class Produced:
         self._hook_counts: list[int] = []
         self._indices: list[int] = []
         self._values: list[torch.Tensor] = []
+        # Small tensors made in mid-pass would split the memory that the pass frees, which it then cannot use again.
+        self._buffers = {
+            index: torch.empty_like(places, dtype=parameter.dtype)
+            for index, (parameter, places) in enumerate(zip(samples.parameters, samples.places))
+        }
         self.on_first_arrival: Callable[[], None] = lambda: None
         self.adjust: Callable[[int, torch.Tensor], torch.Tensor] | None = None
         self.reset()
@@ -55,6 +60,7 @@ class Produced:
         self.arrivals: collections.Counter[int] = collections.Counter()
         self._indices.clear()
         self._values.clear()
+        self._free = self._buffers.copy()
 
     def follow_parameters(self) -> None:
         """Hook those that were thawed, and stay behind the script's own hooks, which may change the gradient."""
@@ -69,7 +75,8 @@ class Produced:
             if parameter.requires_grad and not _is_query():
                 if not self._indices:
                     self.on_first_arrival()
-                values = take(gradient, self._samples.places[index])
+                # A second gradient in the same pass, as from a reentrant checkpoint, finds its buffer taken.
+                values = take(gradient, self._samples.places[index], self._free.pop(index, None))
                 self._values.append(values if self.adjust is None else self.adjust(index, values))
                 self._indices.append(index)
 
@@ -83,6 +90,7 @@ class Produced:
             return
         indices, values, self._indices, self._values = self._indices, self._values, [], []
         slots, terms = torch.cat([self._samples.slots[index] for index in indices]), torch.cat(values).float() * scale
+        self._free = self._buffers.copy()
         self.arrivals.update(indices)
         if shares is not None:
             terms = terms / self._samples.spread(shares.factors)[slots]

@@ -29,12 +29,12 @@ def indices(values: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
 
 
-def take(tensor: torch.Tensor, at: torch.Tensor) -> torch.Tensor:
-    """Elements by their place in the flattened tensor, which is not flattened for it."""
+def take(tensor: torch.Tensor, at: torch.Tensor, buffer: torch.Tensor | None = None) -> torch.Tensor:
+    """Elements by their place in the flattened tensor, which is not flattened for it. May write them to `buffer`."""
     if tensor.requires_grad and torch.is_grad_enabled():
         tensor = tensor.detach()
     if not tensor.is_sparse:
-        return tensor.take(at)
+        return torch.take(tensor, at, out=buffer if buffer is not None and buffer.dtype is tensor.dtype else None)
     width = tensor.numel() // len(tensor)
     rows = tensor.index_select(0, at.div(width, rounding_mode="floor")).to_dense()
     return rows.reshape(len(at), width).gather(1, (at % width).unsqueeze(1)).squeeze(1)
