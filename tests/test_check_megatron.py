@@ -1,5 +1,6 @@
 """The check on Megatron-Core's DDP, optimizers and schedules, on real ranks."""
 
+import collections
 import functools
 import os
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from torch import nn
 import _ds_gradfix_boot
 import ds_gradfix
 from ds_gradfix.checking.judging import causes
+from ds_gradfix.checking.judging.step import NOTHING_ARRIVED
 from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.fixtures.megatron import gpt, jobs
@@ -113,10 +115,64 @@ def test_a_skipped_reduction_raises_on_all_ranks():
     assert "MISMATCH in step 1" in (message := run(work=work)[0]) and causes.UNEVEN in message
 
 
+class TokenWise(nn.Linear):
+    """A stand-in for a transformer, whose attention needs Transformer Engine under context parallelism."""
+
+    def set_input_tensor(self, received):
+        pass
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_context_parallel_ranks(is_sharded):
+    def work(device):
+        from megatron.core import distributed, optimizer
+
+        stand_in_for_cuda_types()
+        config, verdicts = jobs.start(device, context_parallel_size=2), []
+        config.finalize_model_grads_func = distributed.finalize_model_grads
+        torch.manual_seed(0)
+        model, own_part = TokenWise(8, 8), torch.randn(2, jobs.MICRO_BATCHES, 4, 8)[dist.get_rank()]
+        model.config, model.model_type = config, None
+        chunks = [jobs.data_parallel(config, model, use_distributed_optimizer=is_sharded)]
+        settings = optimizer.OptimizerConfig(lr=0.01, clip_grad=0.0, use_distributed_optimizer=is_sharded)
+        stepper = optimizer.get_megatron_optimizer(settings, chunks)
+        check = ds_gradfix.check(chunks, stepper)
+        for _ in range(2):
+            chunks[0].zero_grad_buffer()
+            stepper.zero_grad()
+            jobs.run_schedule(chunks, lambda chunk, n: chunk(own_part[n]))
+            stepper.step()
+            verdicts.append(check.verdict)
+            skip_the_reduction(chunks)
+        return verdicts, None
+
+    assert run(work=work)[0] == ["match", "mismatch"]
+
+
 def test_layers_that_stock_recomputes_behind_a_frozen_embedding_get_none():
     report, _ = run(STOCK, ranks=1, frozen="^embedding|^output", **gpt.RECOMPUTE)
     assert {(each.ratio, each.cause) for each in report.findings} == {(0, causes.IN_CHECKPOINT)}
     assert all(".layers.0." in each.parameter for each in report.findings)
+
+
+def keep_the_loss_alive(models):
+    """As a router's auxiliary loss does, so that backward runs although it reaches no parameter."""
+    models[0].module.register_forward_hook(lambda *call: call[-1] + torch.zeros((), requires_grad=True))
+
+
+def test_a_job_whose_every_gradient_is_lost_in_a_checkpoint():
+    report, _ = run(STOCK, frozen=r"^(?!.*layers\.)", plant=keep_the_loss_alive, **gpt.RECOMPUTE)
+    assert (report.verdict, report.steps, report.audit_findings) == ("mismatch", [1, 2, 3], [])
+    assert {(each.ratio, each.cause) for each in report.findings} == {(0, causes.IN_CHECKPOINT)}
+    assert collections.Counter(each.step for each in report.findings) == {1: 12, 2: 12, 3: 12}
+
+
+def test_a_job_without_gradients_for_an_unknown_reason_is_not_checked():
+    def plant(models):
+        models[0].module.register_forward_hook(lambda *call: call[-1].detach().requires_grad_())
+
+    report, _ = run(STOCK, plant=plant)
+    assert (report.verdict, report.reason) == ("not checked", NOTHING_ARRIVED)
 
 
 def test_the_variable_checks_an_optimizer_as_it_is_built():

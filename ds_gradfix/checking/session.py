@@ -12,7 +12,7 @@ from ..views.layout import UnknownLayout
 from . import words
 from .audit.merged import MergedAudit
 from .job import Job
-from .judging.step import Judge, Judgement
+from .judging.step import NOTHING_ARRIVED, Judge, Judgement
 from .ledger import Ledger
 from .options import CheckOptions
 from .report import AuditFinding, Finding, Report
@@ -120,6 +120,10 @@ class Check:
         return result
 
     def _record(self, judgement: Judgement, judge: Judge) -> None:
+        if judgement.doubt == NOTHING_ARRIVED and self._audit is not None:
+            judgement.add(self._audit.lost(judgement.number, self._ledger.layout, judge.catalogue, self._team))
+            if judgement.findings:
+                judgement.doubt = ""
         if not judgement.counts:
             self._pass_over(judgement)
             return

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Any
 
 from ...views.layout import Identity, Layout
 from ..judging import causes
-from ..judging.catalogue import Catalogue
+from ..judging.catalogue import Catalogue, Entry
 from ..report import Finding, Report
 from ..team import Team
 from .findings import NO_GRADIENT, NON_FINITE
@@ -16,6 +17,10 @@ from .frameworks import roots_of
 from .watch import Audit
 
 MOST_STEPS = 3
+
+
+def _lost(entry: Entry, step: int) -> Finding:
+    return Finding(entry.name, step, 0, 1, causes.IN_CHECKPOINT, entry.stage)
 
 
 class MergedAudit:
@@ -33,6 +38,15 @@ class MergedAudit:
         """
         return self._audit.has_seen_all_train() and not self._audit.finish()
 
+    def lost(self, step: int, layout: Layout, catalogue: Catalogue, team: Team) -> list[Finding]:
+        """For a step without any gradient: the parameters that a checkpoint cuts off, on all ranks that hold them."""
+        trainable = (each for each in layout.parameters if each.parameter.requires_grad)
+        own = [each.identity for each in trainable if self._audit.is_lost_in_checkpoint(each.name)]
+        ranks = collections.Counter(itertools.chain(*team.gather(own)))
+        return [
+            _lost(each, step) for each in catalogue.entries if ranks[each.identity] >= catalogue.holders[each.identity]
+        ]
+
     def merge_into(self, report: Report, layout: Layout, catalogue: Catalogue, team: Team) -> None:
         """A parameter is untrained only if it is so on every rank that holds it."""
         identities = {each.name: each.identity for each in layout.parameters}
@@ -45,16 +59,14 @@ class MergedAudit:
         for of_rank in team.gather(own):
             for identity, finding, is_lost in of_rank:
                 by_identity[identity].append((finding, is_lost))
-        said = set()
+        said, known = set(), set(report.findings)
         for entry in catalogue.entries:
             found = by_identity.get(entry.identity, [])
             broken = [pair for pair in found if pair[0].problem == NON_FINITE]
             if (broken or len(found) >= catalogue.holders[entry.identity]) and (entry.name, entry.stage) not in said:
                 said.add((entry.name, entry.stage))
                 finding, is_lost = (broken or found)[0]
-                if is_lost and finding.problem == NO_GRADIENT:
-                    report.findings.append(
-                        Finding(entry.name, report.steps[-1], 0, 1, causes.IN_CHECKPOINT, entry.stage)
-                    )
-                else:
+                if not (is_lost and finding.problem == NO_GRADIENT):
                     report.audit_findings.append(finding)
+                elif (lost := _lost(entry, report.steps[-1])) not in known:
+                    report.findings.append(lost)

@@ -19,6 +19,8 @@ from .counterparts import Counterparts
 from .evidence import Evidence, Rules, Weights, exchange, exchange_weights
 from .weights import WeightJudge
 
+NOTHING_ARRIVED = "backward produced no gradient that the check could see"
+_NOT_FINITE = "backward produced gradients that are not finite"
 _MOST_FINDINGS = 100_000  # a wrong job may be checked for weeks
 _FAR_FROM_OVERFLOW = torch.finfo(torch.float16).max / 32
 
@@ -88,8 +90,8 @@ class Judge:
         elif evidence.arrived.any() and not overflowed.any():
             self._compare(judgement, evidence, rules, held)
         elif not judgement.findings:
-            seen = "gradients that are not finite" if overflowed.any() else "no gradient that the check could see"
-            return Judgement(rules.number, doubt=f"backward produced {seen}")
+            judgement.doubt = _NOT_FINITE if overflowed.any() else NOTHING_ARRIVED
+            return judgement
         if evidence.updated is not None:
             self._judge_update(judgement, evidence.updated)
         self._held |= held
