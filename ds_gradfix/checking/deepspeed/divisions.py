@@ -16,7 +16,7 @@ import torch
 
 from ...registry import Edits
 from ...views.engine import engine_of
-from ..hooks import Hooks
+from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.produced import Shares
 
@@ -50,7 +50,7 @@ class Divisions:
         manager = getattr(sys.modules["deepspeed.runtime.utils"], "OutputBackwardHookManager", None)
         if manager is not None:
             self.exist = True
-            edits.wrap(manager, "_make_backward_hook", self._make_hook)
+            wrap_unaliased(edits, manager, "_make_backward_hook", self._make_hook)
 
     def _make_hook(self, original: Callable[..., Any], manager: Any, tensor: torch.Tensor) -> Any:
         """Of any engine: one may feed another."""

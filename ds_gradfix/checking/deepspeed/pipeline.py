@@ -36,7 +36,7 @@ class PipelinePasses:
         hooks.before_forward(self._engine.module, self._before_forward)
         hooks.after_forward(self._engine.module, self._after_forward)
         edits.wrap(self._engine, "_exec_schedule", self._run_schedule)
-        edits.wrap(DeepSpeedEngine, "backward", self._last_stage_backward)
+        wrap_unaliased(edits, DeepSpeedEngine, "backward", self._last_stage_backward)
         wrap_unaliased(edits, torch.autograd, "backward", self._earlier_stage_backward)
         self._ledger.produced.on_first_arrival = self._first_arrival
 

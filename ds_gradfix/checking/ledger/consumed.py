@@ -27,12 +27,14 @@ class Consumed:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
         self.before_first_step: Callable[[], object] = lambda: None  # of an inner optimizer, in each update
-        self.reset()
+        self.stepped = False
+        self.gradients = samples.row()
+        self.squares = self.gradients.new_zeros(len(samples.counts))
 
     def reset(self) -> None:
         self.stepped = False
-        self.gradients = self._samples.row()
-        self.squares = torch.zeros(len(self._samples.counts), dtype=torch.float32, device=self._samples.device)
+        self.gradients.zero_()
+        self.squares.zero_()
 
     def read(self, masters: Sequence[Holding], with_norms: bool, factor: torch.Tensor | float = 1.0) -> None:
         """`factor` is what the optimizer will itself multiply the gradients by."""

@@ -44,6 +44,10 @@ class Produced:
             index: torch.empty_like(places, dtype=parameter.dtype)
             for index, (parameter, places) in enumerate(zip(samples.parameters, samples.places))
         }
+        self._pages = samples.row().repeat(2, 4, 1)
+        self._open, self._committed = self._pages
+        self.dropped_overflow = torch.zeros((), dtype=torch.bool, device=samples.device)
+        self._accumulating_task: int | None = None  # autograd's id of the latest pass that was no query
         self.on_first_arrival: Callable[[], None] = lambda: None
         self.adjust: Callable[[int, torch.Tensor], torch.Tensor] | None = None
         self.reset()
@@ -54,8 +58,8 @@ class Produced:
         self.follow_parameters()
 
     def reset(self) -> None:
-        self._open, self._committed = self._samples.row().repeat(2, 4, 1)
-        self.dropped_overflow = torch.zeros((), dtype=torch.bool, device=self._samples.device)
+        self._pages.zero_()
+        self.dropped_overflow.zero_()
         self._has_open = False
         self.arrivals: collections.Counter[int] = collections.Counter()
         self._indices.clear()
@@ -72,7 +76,9 @@ class Produced:
 
     def _arrived(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         with self._doubts:
-            if parameter.requires_grad and not _is_query():
+            task = torch._C._current_graph_task_id()
+            if parameter.requires_grad and (task == self._accumulating_task or not _is_query()):
+                self._accumulating_task = task
                 if not self._indices:
                     self.on_first_arrival()
                 # A second gradient in the same pass, as from a reentrant checkpoint, finds its buffer taken.
@@ -123,9 +129,8 @@ class Produced:
             self._committed[OPTIONAL] = optional
 
     def rescale(self, factor: torch.Tensor | float) -> None:
-        for page in (self._open, self._committed):
-            page *= factor
-            page[SQUARES] *= factor
+        self._pages *= factor
+        self._pages[:, SQUARES] *= factor
 
     def page(self) -> torch.Tensor:
         return self._open + self._committed
