@@ -327,7 +327,8 @@ def test_a_layer_that_is_thawed_after_the_optimizer_has_dropped_it():
     def work():
         net = Net()
         net.stem.requires_grad_(False)
-        check = ds_gradfix.check(engine := engine_for(zero(2), lambda: net))
+        config = {**zero(2), "gradient_accumulation_steps": 1}  # some releases lose micro-batches too
+        check = ds_gradfix.check(engine := engine_for(config, lambda: net))
         net.stem.requires_grad_(True)
         train(engine, 1)
         return [(each.parameter, each.cause) for each in check.findings]
