@@ -19,7 +19,7 @@ from jobs.strategies import ENTROPY, job_from, release_is
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.ranks import RanksFailed
-from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 HARMED = "only under the check"
 LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))
@@ -57,7 +57,9 @@ def within_the_checks_limits(job):
 
 def is_for_a_known_fault(job, plugin):
     """The reference sees only rounded weights, and ZeRO-3's only as shards, so it misses some faults."""
-    races = plugin == STOCK and job.config.persistent and release_is("<0.19.8")  # see zero-stage3-gather-wait
+    races = plugin == STOCK and job.config.stage == 3 and job.config.persistent and release_is("<0.19.8")
+    if races:  # stock might lose the race again, so that one fault is mended
+        plugin = Plugin(disable=tuple(each.id for each in ds_gradfix.status() if each.id != "zero-stage3-gather-wait"))
     avoiding = avoiding_known_faults(job)
     return (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match")
 
