@@ -4,6 +4,8 @@ It lives outside `ds_gradfix` because importing that package turns the patches o
 environment pays for it: import only what the interpreter has loaded already, and leave all work to the callbacks.
 """
 
+from __future__ import annotations
+
 import os
 
 from .import_hook import when_imported
@@ -20,6 +22,8 @@ FRAMEWORK_MODULES = (
     "transformers.trainer",
 )
 TRIAL_VARIABLE = "PYTHON_DS_GRADFIX_TRIAL"  # of `ds-gradfix check`; DeepSpeed passes PYTHON* on to other hosts
+TRIAL_FOLDER_IN_VIEW = "/.ds_gradfix"  # exists only in that command's view of the file system
+overrides: dict[str, str] = {}  # of variables, in a trial. Launchers save the environment, so they stay out of it.
 started_by_pth = False  # for `ds-gradfix doctor`
 loaded_to_check = False  # ds_gradfix is imported only for DS_GRADFIX_CHECK, which turns no patch on
 
@@ -30,14 +34,26 @@ def start_from_pth() -> None:
     start()
 
 
+def variable(name: str) -> str:
+    return overrides.get(name) or os.environ.get(name, "")
+
+
+def join_any_trial() -> None:
+    if TRIAL_VARIABLE in os.environ or os.path.isdir(TRIAL_FOLDER_IN_VIEW):
+        from . import trial
+
+        trial.join()
+
+
 def start() -> None:
     """Safe to call twice, which `site` does in some virtual environments."""
-    if os.environ.get("DS_GRADFIX", "") not in ("", "0"):
+    join_any_trial()
+    if variable("DS_GRADFIX") not in ("", "0"):
         for name in FRAMEWORK_MODULES:
             when_imported(name, _switch_on)
     when_imported("deepspeed", _watch_config)
     when_imported("accelerate.utils.launch", _watch_launcher)
-    if os.environ.get("DS_GRADFIX_CHECK", "") not in ("", "0"):
+    if variable("DS_GRADFIX_CHECK") not in ("", "0"):
         from . import check_watch
 
         when_imported("deepspeed", check_watch.watch_deepspeed)

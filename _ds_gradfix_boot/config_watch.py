@@ -9,6 +9,8 @@ import os
 import sys
 from typing import Any, Iterable
 
+from . import variable
+
 KEY = "gradfix"
 CARRIER = "DS_GRADFIX_FROM_ACCELERATE"  # holds the flag of an accelerate YAML file: see accelerate_flag.py
 
@@ -27,7 +29,7 @@ def _flag_from_accelerate(is_loaded: bool) -> dict[str, Any]:
         return dict(json.loads(bytes.fromhex(os.environ[CARRIER])))
     # accelerate passes on the names of its file's settings, though not their values.
     is_dropped = KEY in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").split(",")
-    if is_dropped and not is_loaded and not os.environ.get("DS_GRADFIX"):
+    if is_dropped and not is_loaded and not variable("DS_GRADFIX"):
         from ds_gradfix import SettingsError
 
         raise SettingsError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import _ds_gradfix_boot
 
 from .errors import SettingsError
 
@@ -11,7 +11,7 @@ WORDS = {**dict.fromkeys(("1", "true", "yes", "on"), True), **dict.fromkeys(("0"
 
 def switch(variable: str) -> bool | None:
     """None if it is unset or empty."""
-    value = os.environ.get(variable, "")
+    value = _ds_gradfix_boot.variable(variable)
     word = value.strip().lower()
     if word and word not in WORDS:
         raise SettingsError(f"{variable} must be 1 or 0, not {value!r}")

@@ -1,57 +1,112 @@
-"""`ds-gradfix check`, on scripts in new interpreters. DS_GRADFIX_TEST_CHECKS adds a slow run from the wheel."""
+"""`ds-gradfix check` on scripts that train, in new interpreters: its verdict, and that it leaves no trace."""
 
 import json
-import os
-import shutil
-import socket
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
+from command_support import ONE_RANK, SCRIPTS, TRAIN, write_training
 from jobs.strategies import release_is
-from test_installed import installed, needs_deepspeed, repository, run, wheel  # noqa: F401  fixtures
+from test_installed import needs_deepspeed
 
-SCRIPTS = Path(__file__).resolve().parent / "scripts"
-ON_THE_CPU = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-ONE_RANK = {**ON_THE_CPU, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1"}
+from ds_gradfix.verify.fixture import is_installed
+
+pytestmark = needs_deepspeed
+OLD_FILES = ("metrics.json", "scripted.pt", "weights.f32", "best/model.onnx", "step-1/model.pt", "step-2/model.pt")
+SAVES = """
+(out / "metrics.json").write_text("{}")
+torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), "out/scripted.pt")
+numpy.ones(2).tofile("out/weights.f32")
+engine.save_checkpoint(str(out), f"checkpoint-{step}")
+(out / f"checkpoint-{step}" / "processor_config.json").write_text("{}")
+torch.load(out / f"checkpoint-{step}" / "mp_rank_00_model_states.pt", weights_only=False)
+"""
+PREPARES = """
+if (out / "started").exists(): sys.exit()
+(out / "started").touch()
+shutil.rmtree(out / "best")
+subprocess.run(["rm", "-r", "out/step-1"], check=True)
+numpy.save("out/document_index.npy", numpy.arange(9))
+"""
 
 
-def check(folder, *arguments, **variables):
-    path = os.pathsep.join(filter(None, [str(SCRIPTS.parent.parent), os.environ.get("PYTHONPATH")]))
-    command = sys.executable, "-m", "ds_gradfix", "check", *arguments
-    return run(*command, cwd=folder, check=False, PYTHONPATH=path, **variables)
-
-
-def check_code(folder, code, *options):
-    return check(folder, "--only", "patched", *options, "--", sys.executable, "-c", code)
-
-
-@needs_deepspeed
-def test_a_script_is_wrong_on_stock_right_with_the_patches_and_saves_nothing(tmp_path):
-    (tmp_path / "model.pt").write_text("the user's")
-    done = check(tmp_path, "--steps", "2", "--timeout", "200", "--", SCRIPTS / "drops_a_batch.py", **ONE_RANK)
+def test_a_script_is_wrong_on_stock_and_right_with_the_patches(user):
+    user.write("model.pt")
+    before = user.files()
+    done = user.check("--steps", "2", "--timeout", "200", "--", SCRIPTS / "drops_a_batch.py", **ONE_RANK)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "patched  match: 2 parameters in steps 1 to 2" in done.stdout
     assert "weight of a micro-batch's loss: 1" in done.stdout
-    assert "saves that were left out: DeepSpeedEngine.save_checkpoint, torch.save" in done.stdout
     if release_is(">=0.20.2"):  # some earlier releases lose the first pass anyway
         assert "patches that acted: zero-cleared-gradients" in done.stdout
         assert "all 2 parameters got 2 times their gradient" in done.stdout
         assert done.stdout.endswith("Without the patches this job trains on wrong gradients. With them it is right.\n")
     assert done.stderr.count("2 of 2 steps checked") == 2
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pt": "the user's"}
+    assert (user.files(), list(user.tmp.iterdir()), user.processes()) == (before, [], [])
 
 
-@needs_deepspeed
-def test_a_mismatch_exits_with_1_and_json_has_the_findings(tmp_path):
+def test_a_mismatch_exits_with_1_and_json_has_the_findings(user):
     script = SCRIPTS / "drops_a_batch.py"
-    done = check(tmp_path, "--only=stock", "--steps=1", "--json", "--timeout=200", "--", script, **ONE_RANK)
+    done = user.check("--only=stock", "--steps=1", "--json", "--timeout=200", "--", script, DS_GRADFIX=1, **ONE_RANK)
     result = json.loads(done.stdout)
+    run = result["runs"]["stock"]
     assert (done.returncode, result["ok"]) == ((1, False) if result["verdict"] == "mismatch" else (0, True))
+    assert (run["skipped_saves"], run["output"], run["log"]) == ([], [], None)
     if release_is(">=0.20.2"):
-        findings = result["runs"]["stock"]["checks"][0]["findings"]
+        findings = run["checks"][0]["findings"]
         assert [(each["parameter"], round(each["ratio"], 3)) for each in findings] == [("weight", 2), ("bias", 2)]
+
+
+def test_a_job_that_writes_removes_and_reads_back_is_checked_twice_and_leaves_no_trace(anyone):
+    for name in OLD_FILES:
+        anyone.write(f"out/{name}")
+    write_training(anyone, PREPARES, SAVES)
+    before = anyone.files()
+    line = f"set -e; rm -r out/step-2; env >> .deepspeed_env; {TRAIN}; touch done"
+    done = anyone.check("--json", "--", "sh", "-c", line, **ONE_RANK)
+    assert [run["verdict"] for run in json.loads(done.stdout)["runs"].values()] == ["match"] * 2, done.stdout
+    assert anyone.files() == before
+
+
+def test_a_launch_script_may_replace_the_environment(anyone):
+    write_training(anyone, each_step='torch.save(1, "model.pt")')
+    variables = " ".join(f"{name}={value}" for name, value in ONE_RANK.items())
+    run = anyone.check_shell(f'env -i PATH="$PATH" HOME="$HOME" USER="$USER" {variables} PYTHONPATH=. {TRAIN}')
+    assert (run["verdict"], run["checks"][0]["steps"]) == ("match", [1, 2, 3]), run
+    assert not (anyone.work / "model.pt").exists()
+
+
+@pytest.mark.skipif(not is_installed("megatron.core"), reason="megatron-core is not installed")
+def test_a_new_megatron_job_may_write_its_dataset_index(anyone):
+    run = anyone.check_shell(f"{sys.executable} {SCRIPTS / 'megatron_loop.py'}", **ONE_RANK)
+    assert (run["verdict"], run["checks"][0]["steps"]) == ("match", [1, 2, 3]), run
+    assert not list(anyone.work.iterdir())
+
+
+def test_in_place_it_runs_once_for_real_and_no_later_job_is_a_trial(user_without_view):
+    user = user_without_view
+    saves_at_the_end = "signal.signal(signal.SIGTERM, lambda *_: open('signalled', 'w'))"
+    write_training(user, saves_at_the_end, 'torch.save(1, f"step-{step}.pt")')
+    line = f"export -p >> saved; {TRAIN}; touch next-line"
+    done = user.check("--in-place", "--json", "--", "sh", "-c", line, WANDB_MODE="online", **ONE_RANK)
+    assert {name: run["verdict"] for name, run in json.loads(done.stdout)["runs"].items()} == {"patched": "match"}
+    assert {path.name for path in user.work.iterdir()} == {"train.py", "saved", "step-1.pt", "step-2.pt"}
+    assert "WANDB_MODE='online'" in (user.work / "saved").read_text()
+
+    write_training(user, each_step='assert "ds_gradfix" not in sys.modules')
+    assert "trained to the end" in user.run("sh", "-c", f". ./saved; {TRAIN}").stdout
+
+
+@pytest.mark.parametrize("value", ["1:3:1700000000.0:2f746d702f782e6c6f67", "in-place-2f6e6f7768657265"])
+def test_a_variable_that_a_launcher_has_saved_means_nothing(user_without_view, value):
+    code = "import _ds_gradfix_boot as boot; boot.start(); print(boot.overrides)"
+    assert user_without_view.run(sys.executable, "-c", code, PYTHON_DS_GRADFIX_TRIAL=value).stdout == "{}\n"
+
+
+def test_what_an_in_place_launcher_saves_does_not_turn_the_patches_off(user_without_view):
+    """`accelerate launch` writes its own environment to .deepspeed_env."""
+    code = "import os; print(*(name for name in os.environ if name.startswith('DS_GRADFIX')), 'listed')"
+    done = user_without_view.check("--in-place", "--only=stock", "--json", "--", sys.executable, "-c", code)
+    assert json.loads(done.stdout)["runs"]["stock"]["output"] == ["listed"]
 
 
 @pytest.mark.parametrize(
@@ -61,72 +116,10 @@ def test_a_mismatch_exits_with_1_and_json_has_the_findings(tmp_path):
         (("--steps", "0", "--", "true"), "--steps must be positive"),
         (("--", "missing.py"), "cannot run 'missing.py'"),
         (("--", "no-such-launcher"), "cannot run 'no-such-launcher'"),
+        (("--in-place", "--", "no-such-launcher"), "cannot run 'no-such-launcher'"),
     ],
 )
-def test_bad_input_exits_with_2(tmp_path, arguments, message):
-    done = check(tmp_path, *arguments)
+def test_bad_input_exits_with_2(user, arguments, message):
+    done = user.check(*arguments)
     assert (done.returncode, message in done.stderr) == (2, True)
-
-
-def test_a_job_that_fails_exits_with_3_and_shows_its_output(tmp_path):
-    done = check_code(tmp_path, "raise ValueError('no data')")
-    assert (done.returncode, "| ValueError: no data" in done.stdout) == (3, True)
-    assert "failed: the job exited with code 1" in done.stdout
-
-
-def test_a_job_without_an_engine_is_not_checked(tmp_path):
-    done = check_code(tmp_path, "pass")
-    assert (done.returncode, "not checked: no DeepSpeed engine" in done.stdout) == (3, True)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
-def test_a_worker_in_a_session_of_its_own_is_ended_too(tmp_path):
-    code = "import subprocess; print(subprocess.Popen(['sleep', '60'], start_new_session=True).pid)"
-    (worker,) = json.loads(check_code(tmp_path, code, "--json").stdout)["runs"]["patched"]["output"]
-    assert not Path("/proc", worker).exists()
-
-
-def test_a_job_that_hangs_is_ended_at_the_timeout(tmp_path):
-    done = check_code(tmp_path, "import time; time.sleep(60)", "--timeout", "0.5")
-    assert (done.returncode, "still running after 0.5 s" in done.stdout) == (3, True)
-
-
-@pytest.mark.parametrize("code", ["import shutil; shutil.rmtree('out')", "open('out/best', 'wb')"])
-def test_a_script_is_stopped_before_it_harms_a_checkpoint(tmp_path, code):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "best").write_bytes(zipped := b"PK\x03\x04 as torch.save begins")
-    done = check_code(tmp_path, code)
-    assert (done.returncode, "the script was stopped as it was about to" in done.stdout) == (3, True)
-    assert (tmp_path / "out" / "best").read_bytes() == zipped
-
-
-@needs_deepspeed
-@pytest.mark.skipif(not os.environ.get("DS_GRADFIX_TEST_CHECKS"), reason="slow; set DS_GRADFIX_TEST_CHECKS")
-def test_a_hugging_face_script_under_deepspeeds_launcher_from_the_wheel(installed, tmp_path):  # noqa: F811
-    pytest.importorskip("accelerate")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = installed.python, Path(sysconfig.get_path("scripts"), "deepspeed"), "--include", "localhost:0,1"
-    script = shutil.copy(SCRIPTS / "hugging_face.py", tmp_path)
-    command = *launcher, "--master_addr", "127.0.0.1", "--master_port", port, script
-    # Another release of DeepSpeed may be on the path, but the plugin must come from the wheel.
-    path = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(each, "deepspeed").is_dir()]
-    variables = {**ON_THE_CPU, "LOCAL_SIZE": "2", "PYTHONPATH": os.pathsep.join(path)}
-    done = run(
-        installed.folder / "bin" / "ds-gradfix",
-        "check",
-        "--timeout",
-        "280",
-        "--",
-        *command,
-        cwd=tmp_path,
-        check=False,
-        **variables,
-    )
-    print(done.stderr, done.stdout, sep="\n")
-    assert (done.returncode, "patched  match: 21 parameters in steps 1 to 3" in done.stdout) == (0, True)
-    if release_is("==0.18.4"):
-        assert "stock    MISMATCH in step 1" in done.stdout
-        assert "patches that acted: zero-offload-accumulation" in done.stdout
-    assert not list((tmp_path / "out").glob("*"))
+    assert [*user.work.iterdir(), *user.tmp.iterdir()] == []

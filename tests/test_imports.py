@@ -14,7 +14,7 @@ SOURCE = Path(__file__).resolve().parent.parent / "ds_gradfix"
 LAYERS = [
     {"errors", "log", "containers"},
     {"variables"},
-    {"registry", "views"},
+    {"registry", "views", "throwaway"},
     {"peers"},
     {"boundary"},
     {"fixes"},

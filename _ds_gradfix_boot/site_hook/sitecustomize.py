@@ -12,19 +12,12 @@ def _start() -> None:
     install_root = os.path.dirname(os.path.dirname(_HERE))
     if install_root not in sys.path:
         sys.path.append(install_root)
-    # DeepSpeed's launcher forwards PYTHONPATH to other nodes, but not this variable.
-    os.environ.setdefault("DS_GRADFIX", "1")
     import _ds_gradfix_boot
 
-    trial = os.environ.get(_ds_gradfix_boot.TRIAL_VARIABLE)
-    if trial:
-        patched, steps, *_ = trial.split(":")
-        os.environ.update(DS_GRADFIX=patched, DS_GRADFIX_CHECK=f"steps={steps},raise=0")
+    if _ds_gradfix_boot.TRIAL_VARIABLE not in os.environ:
+        # For `run`: DeepSpeed's launcher forwards PYTHONPATH to other nodes, but not this variable.
+        os.environ.setdefault("DS_GRADFIX", "1")
     _ds_gradfix_boot.start()
-    if trial:
-        from ds_gradfix.checking.trial.rank import join
-
-        join()
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:

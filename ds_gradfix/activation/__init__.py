@@ -42,6 +42,7 @@ def status() -> list[PatchStatus]:
 
 def switch_on() -> None:
     """What `import ds_gradfix` does."""
+    _ds_gradfix_boot.join_any_trial()  # first, since a stock trial keeps the patches off
     revert() if _ds_gradfix_boot.loaded_to_check else apply()
     _ds_gradfix_boot.start()  # the .pth file has not run in a checkout, or under `pip install --target`
     for framework in FRAMEWORKS:

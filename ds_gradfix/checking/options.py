@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Mapping, NamedTuple
+
+from _ds_gradfix_boot import variable
 
 from ..errors import SettingsError
 from ..variables import WORDS, switch
@@ -41,7 +42,7 @@ def from_config(value: Any, where: str) -> CheckOptions | None:
 
 def from_environment() -> CheckOptions | None:
     """1, 0, a number of steps, or a list such as "steps=5,every=500,raise"."""
-    text = os.environ.get(VARIABLE, "").strip().lower()
+    text = variable(VARIABLE).strip().lower()
     if not WORDS.get(text, bool(text)):
         return None
     given: dict[str, Any] = {"raise": bool(switch("DS_GRADFIX_STRICT"))}

@@ -6,10 +6,8 @@ import contextlib
 import ipaddress
 import os
 import socket
-import struct
 from typing import Any
 
-_SIOCGIFADDR = 0x8915
 _ANY_PORT = 9
 
 
@@ -31,12 +29,10 @@ def address_towards(host: str) -> str:
 
 
 def address_of_interface(name: str) -> str:
-    """Its IPv4 address, where the system tells."""
-    with contextlib.suppress(OSError, ImportError), socket.socket(type=socket.SOCK_DGRAM) as unused:
-        import fcntl
+    """Its IPv4 address, or nothing."""
+    import psutil
 
-        return socket.inet_ntoa(fcntl.ioctl(unused, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24])
-    return ""
+    return next((each.address for each in psutil.net_if_addrs().get(name, ()) if each.family == socket.AF_INET), "")
 
 
 def address_of_host_name() -> str:

@@ -18,6 +18,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Callable
 
+import psutil
+
 from . import gpus
 
 TIME_LIMIT = 120.0
@@ -110,17 +112,16 @@ def _collect(processes: list[Any], pipes: list[Any], limit: float, idle_limit: f
 
 
 def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
-    """The CPU time of the ranks' main threads, or None if one is running or the system does not tell."""
-    total = 0
-    for process in processes:
-        try:
-            fields = Path(f"/proc/{process.pid}/task/{process.pid}/stat").read_text().rpartition(")")[2].split()
-        except OSError:
+    """The CPU time of the ranks' main threads in hundredths of a second, or None if one is running or has gone."""
+    try:
+        ranks = [psutil.Process(process.pid) for process in processes]
+        if any(rank.status() != psutil.STATUS_SLEEPING for rank in ranks):
             return None
-        if fields[0] != "S":
-            return None
-        total += int(fields[11]) + int(fields[12])
-    return total
+        main_threads = [thread for rank in ranks for thread in rank.threads() if thread.id == rank.pid]
+    except psutil.Error:
+        return None
+    ticks = round(100 * sum(thread.user_time + thread.system_time for thread in main_threads))
+    return ticks if len(main_threads) == len(ranks) else None  # only Linux tells which thread is the main one
 
 
 def _rank_main(

@@ -1,4 +1,7 @@
-"""A Hugging Face Trainer script that knows nothing of the plugin: ZeRO-2 with offload, and accumulation 4."""
+"""A Hugging Face Trainer script that knows nothing of the plugin: ZeRO-2 with offload, and accumulation 4.
+
+Its last argument is the number of steps. It saves in each of them, and removes all but the last two checkpoints.
+"""
 
 import sys
 
@@ -23,11 +26,13 @@ arguments = transformers.TrainingArguments(
     per_device_train_batch_size=2,
     gradient_accumulation_steps=4,
     optim="adamw_torch",
-    max_steps=100,
+    max_steps=int(sys.argv[-1]),
     save_steps=1,
+    save_total_limit=2,
     report_to=[],
 )
 tokens = torch.randint(32, (256, 6), generator=torch.Generator().manual_seed(0))
 trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in tokens])
 trainer.train()
 trainer.save_model()
+trainer.save_state()

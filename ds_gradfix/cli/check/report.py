@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from ..checking.report import MATCH, MISMATCH, LossWeight
-from ..checking.words import loss_weights
-from .check_run import FAILED, Run
+from ...checking.report import MATCH, MISMATCH, LossWeight
+from ...checking.words import loss_weights
+from .outcome import FAILED, Run
 
 NEVER_COVERED = "the loss itself, backward inside the model, the optimizer's own arithmetic, and later steps"
 _CONCLUSIONS = {
@@ -20,17 +20,19 @@ _CONCLUSIONS = {
 
 def as_text(runs: Sequence[Run]) -> str:
     conclusion = _CONCLUSIONS.get((runs[0].verdict, runs[-1].verdict)) if len(runs) == 2 else None
-    parts = [*(_output(run) for run in runs if _needs_output(run, runs)), *map(_section, runs)]
+    # The output of a failed stock run would only bury the news that the patched one is right.
+    parts = [*_excerpts(runs[-1]), *map(_section, runs)]
     return "\n\n".join([*parts, f"Never covered: {NEVER_COVERED}.", *filter(None, [conclusion])])
 
 
-def _needs_output(run: Run, runs: Sequence[Run]) -> bool:
-    """The end of a failed stock run would only bury the news that the patched one is right."""
-    return bool(run.output) and (bool(run.failure) or run.verdict not in (MATCH, MISMATCH)) and run is runs[-1]
-
-
-def _output(run: Run) -> str:
-    return "\n".join([f"The end of the {run.name} run's output:", *(f"  | {line}" for line in run.output)])
+def _excerpts(run: Run) -> list[str]:
+    is_shown_anyway = any(run.first_error in line for line in run.output)
+    excerpts = {"first error": [] if is_shown_anyway else run.traceback, "last lines of output": run.output}
+    return [
+        "\n".join([f"The {run.name} run's {title}:", *(f"  | {line}" for line in lines)])
+        for title, lines in excerpts.items()
+        if lines and not run.went_well
+    ]
 
 
 def _reason(run: Run) -> str:
@@ -44,20 +46,24 @@ def _reason(run: Run) -> str:
 def _section(run: Run) -> str:
     judged = [check for check in run.checks if check["steps"]]
     lines = []
-    if run.verdict not in (MATCH, MISMATCH):
-        errors = [line for line in run.output if "Error: " in line and run.failure]
-        lines += [f"{run.verdict}: {_reason(run)}", *(f"{line.strip():.200}" for line in errors[:1])]
+    if not run.is_judged:
+        lines.append(f"{run.verdict}: {_reason(run)}")
     for number, check in enumerate(run.checks, 1):
         if check in judged:
             lines += [f"engine {number}: " * (len(run.checks) > 1) + check["text"][0], *check["text"][1:]]
             if weights := [LossWeight(**weight) for weight in check["loss_weights"]]:
                 lines.append(f"weight of a micro-batch's loss: {loss_weights(weights)}")
-    if run.verdict in (MATCH, MISMATCH) and (why := run.failure or run.ended_early):
+    if run.is_judged and (why := run.failure or run.ended_early):
         lines.append(f"ended early: {why}")
+    if run.first_error:
+        lines.append(f"first error: {run.first_error:.300}")
+    lines += [f"the view may have refused a write: {each}" for each in run.refused_writes]
     if run.name == "patched" and run.statuses:
         lines.append(f"patches that acted: {', '.join(run.acted) or 'none'}")
-    if run.skipped_saves:
-        lines.append(f"saves that were left out: {', '.join(run.skipped_saves)}")
+    if run.skipped_uploads:
+        lines.append(f"uploads that were left out: {', '.join(run.skipped_uploads)}")
+    if run.log:
+        lines.append(f"the whole log: {run.log}")
     return f"{run.name:9}" + f"\n{'':9}".join(lines)
 
 
@@ -71,12 +77,14 @@ def as_json(runs: Sequence[Run], exit_code: int) -> dict[str, Any]:
 
 
 def _run_as_json(run: Run) -> dict[str, Any]:
-    is_judged = run.verdict in (MATCH, MISMATCH)
     return {
         "verdict": run.verdict,
-        "reason": (run.failure or run.ended_early or None) if is_judged else _reason(run),
+        "reason": (run.failure or run.ended_early or None) if run.is_judged else _reason(run),
         "checks": run.checks,
         "patches_acted": run.acted,
-        "skipped_saves": run.skipped_saves,
-        "output": [] if is_judged and not run.failure else list(run.output),
+        "skipped_saves": run.skipped_uploads,
+        "refused_writes": run.refused_writes,
+        "first_error": run.first_error or None,
+        "output": [] if run.went_well else run.output,
+        "log": run.log,
     }

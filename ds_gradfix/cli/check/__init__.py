@@ -5,14 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import signal
-import tempfile
-import time
 
-from ..checking.options import CheckOptions
-from ..checking.report import MATCH, MISMATCH
-from ..checking.trial import Trial
-from ..errors import SettingsError
-from .run import command_in
+from ...checking.options import CheckOptions
+from ...checking.report import MATCH, MISMATCH
+from ...errors import SettingsError
+from ..run import command_in
 
 RUNS = ("stock", "patched")
 _EXIT_CODES = {MATCH: 0, MISMATCH: 1}
@@ -23,25 +20,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=RUNS, help="make only this run")
     parser.add_argument("--steps", type=int, default=CheckOptions().steps, help="optimizer steps to check (default: 3)")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end a run that takes longer (default: never)")
+    parser.add_argument(
+        "--in-place", action="store_true", help="make one run, on your real files, in place of two in a throwaway view"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as `-- deepspeed train.py --epochs 3`")
 
 
 def main(options: argparse.Namespace) -> int:
-    from .check_report import as_json, as_text
-    from .check_run import run_trial
+    from .report import as_json, as_text
+    from .trials import Trials
 
-    command, started = command_in(options, "ds-gradfix check -- deepspeed train.py"), time.time()
+    command = command_in(options, "ds-gradfix check -- deepspeed train.py")
     for flag, value in (("--steps", options.steps), ("--timeout", options.timeout)):
         if value is not None and not value > 0:
             raise SettingsError(f"{flag} must be positive, not {value}")
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
+    names = [options.only] if options.only else ["patched"] if options.in_place else RUNS
+    endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]  # `nohup`
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
-        with tempfile.TemporaryDirectory(prefix="ds_gradfix-") as folder:
-            trials = {name: Trial(name == "patched", options.steps, started, f"{folder}/{name}.log") for name in RUNS}
-            runs = [
-                run_trial(name, command, trials[name], options.timeout) for name in RUNS if options.only in (None, name)
-            ]
+        trials = Trials(command, options.steps, options.timeout, options.in_place)
+        runs = [trials.run(name) for name in names]
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
