@@ -19,7 +19,7 @@ class Stack(NamedTuple):
 
 _DEEPSPEED_NEEDS = ("einops", "hjson", "msgpack", "ninja", "psutil", "py-cpuinfo", "pydantic", "tqdm", "setuptools")
 CURRENT = Stack()
-PYTHON_312 = Stack("3.12", ("torch==2.14.1", "packaging", "numpy", "triton"))
+PYTHON_312 = Stack("3.12", ("torch==2.14.1", "packaging", "psutil", "numpy", "triton"))
 OLD = Stack("3.8", ("torch==2.0.1", "packaging", "numpy", *_DEEPSPEED_NEEDS), "on the oldest Python and torch")
 
 

@@ -119,6 +119,19 @@ def test_a_large_file_beside_a_mount_is_never_written(with_a_mount):
     assert any("read-only wherever" in each for each in run["refused_writes"]) == with_a_mount.is_ordinary
 
 
+def test_in_a_crowded_folder_beside_a_mount_all_can_be_read_and_nothing_lands(with_a_mount):
+    for number in range(300):
+        with_a_mount.write(f"run-{number}/log", "old\n")
+    (with_a_mount.work / "run-2" / "disk").symlink_to("../a b,c:d")
+    with_a_mount.write(
+        "job.sh", "cat run-*/log | wc -l; touch new run-1/new; ls new run-1/new; touch run-2/new run-2/disk/new"
+    )
+    before = with_a_mount.files()
+    run = with_a_mount.check_shell("sh job.sh --output_dir run-1")
+    assert (run["output"][:3], with_a_mount.files() == before) == (["300", "new", "run-1/new"], True)
+    assert len(run["refused_writes"]) == with_a_mount.is_ordinary
+
+
 def test_renaming_an_old_folder_works_for_root_and_is_explained_to_others(anyone):
     before = with_results(anyone)
     run = anyone.check_shell(f"{sys.executable} -c \"import os; os.rename('out', 'old')\" && ls old/best")

@@ -44,8 +44,8 @@ class View:
         if sys.platform != "linux":
             raise NoView("it needs Linux")
         named = places.paths_in(command)
-        self._caches, self._starts = places.download_caches(named), places.overlay_starts(named)
-        self._sockets = places.sockets()
+        self._caches, self._likely = places.download_caches(named), places.likely_paths(named)
+        self._starts, self._sockets = places.overlay_starts(self._likely), places.sockets()
         self.room = self._find_room()
 
     @contextlib.contextmanager
@@ -61,7 +61,7 @@ class View:
         """What the view may have to do with a file error of the job's, by its number."""
         causes = {
             errno.ENOSPC: f"the view keeps what the job writes in {self.room}. Set TMPDIR to a larger local disk",
-            errno.EROFS: "the view is read-only wherever the kernel allows no overlay",
+            errno.EROFS: "the view is read-only wherever the kernel allows no overlay, as beside a mount point",
             errno.EBUSY: "the view cannot move or remove a cache, or a folder at which an overlay starts",
         }
         if os.geteuid() == 0:
@@ -99,7 +99,8 @@ class View:
 
             here = os.getcwd()
             linux.detach_mounts()
-            mirror = Mirror(layer, room.in_memory)
+            wanted = [*self._likely, *self._starts, *self._sockets, *shared, *added]
+            mirror = Mirror(layer, room.in_memory, wanted)
             starts = [] if mirror.as_root else [*self._starts, *map(os.path.dirname, added)]
             mirror.cover_everything([*starts, *self._sockets])
             for path, text in added.items():

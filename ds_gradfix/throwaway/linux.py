@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import struct
 from pathlib import Path
 
 from ..errors import GradfixError
@@ -12,6 +13,7 @@ from ..errors import GradfixError
 _NEW_MOUNT_NAMESPACE, _NEW_USER_NAMESPACE = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x2000, 0x4000, 0x40000
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which a remount in a user namespace has to repeat
+_SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -72,6 +74,15 @@ def bind_read_only(source: str, target: str) -> None:
         _mount(source, target, flags=_BIND | _REMOUNT | _READ_ONLY | locked)
     except OSError as error:
         raise GradfixError(f"cannot make {source} read-only: {os.strerror(error.errno or 0)}") from None
+
+
+def bind_tree_read_only(source: str, target: str) -> None:
+    """With the mounts beneath it. An `OSError` means that nothing was mounted."""
+    bind(source, target)
+    attributes = struct.pack("4Q", _READ_ONLY, 0, 0, 0)  # those to set come first
+    number, here, recursive, size = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, len(attributes)))
+    if _libc.syscall(number, here, os.fsencode(target), recursive, attributes, size):
+        raise GradfixError(f"cannot make {source} read-only: {os.strerror(ctypes.get_errno())}")
 
 
 def change_root(root: str) -> None:

@@ -71,15 +71,20 @@ def sockets() -> list[str]:
     return _real(path for path in paths if path.startswith("/"))
 
 
-def overlay_starts(named: Sequence[str]) -> list[str]:
-    """For an ordinary user: the folders that need an overlay of their own, if the job is to write where it may want to.
+def likely_paths(named: Sequence[str]) -> list[str]:
+    """Where a job may want to write, the likeliest first."""
+    in_variables = [path for value in os.environ.values() for path in value.split(":") if path.startswith("/")]
+    return [*everyday_folders(), *named, *_real(["/tmp", *in_variables])]
+
+
+def overlay_starts(likely: Sequence[str]) -> list[str]:
+    """For an ordinary user: the folders that need an overlay of their own, if the job is to write to these paths.
 
     Before a change, an overlay copies every folder between its top and the file. In a user namespace it cannot copy one
     of another owner or group, so it has to start at the last such folder.
     """
-    in_variables = [path for value in os.environ.values() for path in value.split(":") if path.startswith("/")]
     owner, starts = (os.geteuid(), os.getegid()), []
-    for path in map(Path, [*everyday_folders(), *named, *_real(["/tmp", *in_variables, *_folders_here()])]):
+    for path in map(Path, [*likely, *_real(_folders_here())]):
         folders = [folder for folder in (path, *path.parents) if os.path.isdir(folder)]
         with contextlib.suppress(OSError, StopIteration):
             if os.access(folders[0], os.W_OK):

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, Mapping, Sequence
 from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
 
 _TAIL_LINES, _TRACEBACK_LINES = 40, 16
-_ERROR = re.compile(r"(Error|Exception|\berror): |Segmentation fault|not found$|No such file or directory|\bKilled\b")
+_ERROR = re.compile(r"(Error|Exception|\berror): |Error$|Segmentation fault|not found$|No such file or|\bKilled\b")
 # What a launcher or a peer says when a rank has failed.
-_ECHO = re.compile(r"ChildFailedError|CalledProcessError|Connection (reset|closed)|Broken pipe")
+_ECHO = re.compile(r"ChildFailedError|CalledProcessError|ProcessRaisedException|Connection (reset|closed)|Broken pipe")
 
 
 class Log:
