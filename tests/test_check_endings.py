@@ -14,6 +14,7 @@ import pytest
 from command_support import ONE_RANK, SCRIPTS, TRAIN, wait_until, write_training
 from test_installed import needs_deepspeed
 
+from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
 from ds_gradfix.cli.check import processes, watch
 from ds_gradfix.verify.fixture import is_installed
 
@@ -26,7 +27,8 @@ def python(user, code, *options, **variables):
 def with_short_waits(user, *arguments):
     shorten = "watch._EXIT_SECONDS = watch._UNREACHED_SECONDS = processes._LAUNCHER_SECONDS = 1"
     assert watch._EXIT_SECONDS and watch._UNREACHED_SECONDS and processes._LAUNCHER_SECONDS
-    code = f"from ds_gradfix import cli; from ds_gradfix.cli.check import processes, watch; {shorten}; cli.main()"
+    code = f"from ds_gradfix import cli; from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
+from ds_gradfix.cli.check import processes, watch; {shorten}; cli.main()"
     done = user.run(sys.executable, "-c", code, "check", "--json", "--only=patched", *arguments, **ONE_RANK)
     return json.loads(done.stdout)["runs"]["patched"]
 
@@ -194,6 +196,16 @@ def test_a_rank_outside_the_view_ends_before_its_script(user):
         run = json.loads(start_on_two_hosts(user).communicate(timeout=200)[0])["runs"]["patched"]
         assert ranks[0].wait(10)
     assert (run["verdict"], "started outside the view" in run["reason"]) == ("failed", True), run
+    assert not (user.work / "ran").exists()
+
+
+def test_a_bash_script_runs_in_the_view_and_ends_at_once_outside_it(user):
+    """Outside, it gets the trial's variables as it would from srun."""
+    user.write("modules", "loaded=yes")
+    user.write("job.sh", "touch ran; echo $loaded; echo $BASH_ENV")
+    loaded, hook = user.check_shell("bash job.sh", BASH_ENV=user.work / "modules")["output"]
+    outside = user.run("bash", "job.sh", BASH_ENV=hook)
+    assert (loaded, outside.returncode, OUTSIDE_THE_VIEW in outside.stderr) == ("yes", 1, True)
     assert not (user.work / "ran").exists()
 
 

@@ -27,16 +27,17 @@ def test_a_trainer_script_is_judged_and_its_finished_run_stays_as_it_was(install
     shutil.copy(SCRIPTS / "hugging_face.py", user.work)
     variables = {"LOCAL_SIZE": "2", "PYTHONPATH": os.pathsep.join(RELEASE)}
 
-    def command(steps):
+    def command(launcher, steps):
         options = LAUNCHERS[launcher].format(port=free_port()).split()
         return installed.python, Path(sysconfig.get_path("scripts"), launcher), *options, "hugging_face.py", steps
 
-    finished = user.run(*command(2), **variables)
+    finished = user.run(*command("torchrun", 2), **variables)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     before = contents(user.top)
     assert "work/out/checkpoint-2/trainer_state.json" in before
 
-    done = user.run(installed.folder / "bin" / "ds-gradfix", "check", "--timeout=180", "--", *command(100), **variables)
+    check = installed.folder / "bin" / "ds-gradfix", "check", "--timeout=180", "--"
+    done = user.run(*check, *command(launcher, 100), **variables)
     print(done.stderr, done.stdout, sep="\n")
     assert (done.returncode, "patched  match: 21 parameters in steps 1 to 3" in done.stdout) == (0, True)
     if release_is("==0.18.4"):

@@ -16,4 +16,6 @@ jobs:
           python-version: |
             3.8
             3.11
+      # Ubuntu forbids user namespaces by default, and the tests of `ds-gradfix check` would skip.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run

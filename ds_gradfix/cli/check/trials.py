@@ -23,6 +23,7 @@ from .outcome import Run
 from .processes import running
 from .watch import Watcher
 
+_BASH_HOOK = Path(__file__).resolve().with_name("outside_the_view.bash")
 _WAYS_OUT = """Containers often forbid it. Nothing was run, and there are two ways out:
   Check inside the real job:  DS_GRADFIX=1 DS_GRADFIX_CHECK=1 YOUR COMMAND
   Run it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
@@ -77,7 +78,8 @@ class Trials:
         if self._view is None:
             return {**environment, TRIAL_VARIABLE: trial.IN_PLACE + os.fsencode(folder).hex()}
         publishing.turn_off_trackers(environment)
-        return {**environment, TRIAL_VARIABLE: trial.IN_VIEW}
+        environment.setdefault("DS_GRADFIX_USERS_BASH_ENV", environment.get("BASH_ENV", ""))
+        return {**environment, TRIAL_VARIABLE: trial.IN_VIEW, "BASH_ENV": str(_BASH_HOOK)}
 
     @contextlib.contextmanager
     def _surroundings(self, folder: Path) -> Iterator[Callable[[], None] | None]:
