@@ -14,11 +14,12 @@ from pathlib import Path
 JOBS = {"nothing": "pass", "imports": "import deepspeed, transformers.trainer"}
 
 
-def seconds(folder: str, code: str, *options: str) -> float:
+def seconds(folder: str, code: str, *options: str) -> tuple[float, float]:
+    """On the clock, and in the kernel, which does the view's work and varies less with the machine's load."""
     command = [sys.executable, "-m", "ds_gradfix", "check", "--json", "--only=patched", *options, "--"]
-    started = time.perf_counter()
+    started, kernel = time.perf_counter(), os.times().children_system
     done = subprocess.run([*command, sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-    taken = time.perf_counter() - started
+    taken = time.perf_counter() - started, os.times().children_system - kernel
     if '"verdict": "not checked"' not in done.stdout:
         sys.exit(done.stdout + done.stderr)
     Path(json.loads(done.stdout)["runs"]["patched"]["log"]).unlink()
@@ -46,8 +47,9 @@ def main() -> None:
             fill(Path(folder), files)
             for name, code in JOBS.items():
                 pairs = [(seconds(folder, code), seconds(folder, code, "--in-place")) for _ in range(options.rounds)]
-                view, in_place = map(min, zip(*pairs))  # a busy machine only ever adds
-                print(f"{files:>7} files  {name:8} {in_place:5.2f} s in place, {view - in_place:+.2f} s in the view")
+                view, in_place = ([min(column) for column in zip(*runs)] for runs in zip(*pairs))  # load only adds
+                added = f"{view[0] - in_place[0]:+.2f} s, and {view[1] - in_place[1]:+.2f} s in the kernel"
+                print(f"{files:>7} files  {name:8} {in_place[0]:5.2f} s in place; in the view {added}", flush=True)
 
 
 if __name__ == "__main__":

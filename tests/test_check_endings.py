@@ -27,8 +27,7 @@ def python(user, code, *options, **variables):
 def with_short_waits(user, *arguments):
     shorten = "watch._EXIT_SECONDS = watch._UNREACHED_SECONDS = processes._LAUNCHER_SECONDS = 1"
     assert watch._EXIT_SECONDS and watch._UNREACHED_SECONDS and processes._LAUNCHER_SECONDS
-    code = f"from ds_gradfix import cli; from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
-from ds_gradfix.cli.check import processes, watch; {shorten}; cli.main()"
+    code = f"from ds_gradfix import cli; from ds_gradfix.cli.check import processes, watch; {shorten}; cli.main()"
     done = user.run(sys.executable, "-c", code, "check", "--json", "--only=patched", *arguments, **ONE_RANK)
     return json.loads(done.stdout)["runs"]["patched"]
 
