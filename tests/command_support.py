@@ -74,7 +74,7 @@ class User:
         self.switches = is_ordinary and os.geteuid() == 0
         self.home, self.work, self.tmp = (top / name for name in ("home", "work", "tmp"))
         self.mounts = []  # (folder, mount point), for this user's commands alone
-        self._started = []
+        self.group, self._started = ORDINARY_ID, []
         top.chmod(0o755)
         for folder in (self.home, self.work, self.tmp):
             self.make_folder(folder)
@@ -106,7 +106,7 @@ class User:
         if self.switches:
             _open_the_way_to_python()
             os.setgroups([])
-            os.setgid(ORDINARY_ID)
+            os.setgid(self.group)
             os.setuid(ORDINARY_ID)
         then()
 

@@ -136,7 +136,7 @@ def test_renaming_an_old_folder_works_for_root_and_is_explained_to_others(anyone
     before = with_results(anyone)
     run = anyone.check_shell(f"{sys.executable} -c \"import os; os.rename('out', 'old')\" && ls old/best")
     if anyone.is_ordinary:
-        assert "cannot rename a folder that was there before" in run["refused_writes"][0]
+        assert "a folder that was there" in run["refused_writes"][0]
     else:
         assert run["output"] == ["model.onnx"]
     assert anyone.files() == before
@@ -171,7 +171,9 @@ def test_in_a_groups_folder_new_files_work_and_old_ones_are_refused_with_the_rea
     for path in (guest.work, *guest.work.rglob("*")):
         os.chown(path, ORDINARY_ID, ORDINARY_ID + 1)
     run = guest.check_shell("mkdir out/step-1 && echo made; echo new > out/metrics.json; rm -r out/best")
-    assert run["output"][0] == "made" and "run the check under `sg`" in run["refused_writes"][0]
+    assert run["output"][0] == "made" and "run `newgrp` first" in run["refused_writes"][0]
+    guest.group += 1
+    assert guest.check_shell("echo new > out/metrics.json; rm -r out/best; cat out/m*")["output"] == ["new"]
     assert guest.files() == before
 
 
@@ -206,7 +208,14 @@ def test_a_cache_variable_that_names_the_users_work_does_not_expose_it(user, var
 def test_an_output_folder_inside_a_cache_is_not_exposed(user):
     old = user.write(user.home / "data" / "out" / "model")
     user.check_shell(f"rm -r {old.parent}", HF_HUB_CACHE=user.home / "data")
-    assert old.exists()
+    user.check("--", "mkdir", old.parent.with_name("new"), HF_HUB_CACHE=user.home / "data")
+    assert [path.name for path in (user.home / "data").rglob("*")] == ["out", "model"]
+
+
+def test_a_command_may_name_the_cache_that_it_downloads_to(user):
+    cache = user.make_folder(user.home / "models")
+    user.check_shell(f"ls {cache}; touch {cache}/blob", HF_HUB_CACHE=cache)
+    assert (cache / "blob").exists()
 
 
 def test_a_local_service_can_be_reached(anyone):

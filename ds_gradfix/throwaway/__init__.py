@@ -43,8 +43,7 @@ class View:
     def __init__(self, command: Sequence[str]) -> None:
         if sys.platform != "linux":
             raise NoView("it needs Linux")
-        named = places.paths_in(command)
-        self._caches, self._likely = places.download_caches(named), places.likely_paths(named)
+        self._caches, self._likely = places.download_caches(command), places.likely_paths(command)
         self._starts, self._sockets = places.overlay_starts(self._likely), places.sockets()
         self.room = self._find_room()
 
@@ -59,21 +58,18 @@ class View:
 
     def causes_of_errors(self) -> dict[int, str]:
         """What the view may have to do with a file error of the job's, by its number."""
-        causes = {
+        foreign = (
+            "without root's rights, the view cannot change a file or folder of another owner or group, nor anything "
+            "beneath one. If the folder is yours, name it in any variable. For a group's, run `newgrp` first"
+        )
+        return {
             errno.ENOSPC: f"the view keeps what the job writes in {self.room}. Set TMPDIR to a larger local disk",
             errno.EROFS: "the view is read-only wherever the kernel allows no overlay, as beside a mount point",
             errno.EBUSY: "the view cannot move or remove a cache, or a folder at which an overlay starts",
+            errno.EXDEV: "the view cannot rename across its mounts, nor without root's rights a folder that was there",
+            errno.EOVERFLOW: foreign,
+            **({errno.EACCES: foreign} if os.geteuid() else {}),
         }
-        if os.geteuid() == 0:
-            return causes
-        foreign = (
-            "an ordinary user's view cannot change a file or folder of another owner or group, nor anything beneath "
-            "one. If the folder is yours, name it in any environment variable. For a group's, run the check under `sg`"
-        )
-        renaming = (
-            "an ordinary user's view cannot rename a folder that was there before, nor move files between overlays"
-        )
-        return {**causes, errno.EOVERFLOW: foreign, errno.EACCES: foreign, errno.EXDEV: renaming}
 
     def _find_room(self) -> Room:
         """Only the kernel knows which file systems can hold a layer: NFS and a container's own root cannot."""

@@ -39,13 +39,13 @@ def everyday_folders() -> list[str]:
     return _real([tempfile.gettempdir(), "/var/tmp", "~", "."])
 
 
-def paths_in(command: Sequence[str]) -> list[str]:
+def _paths_in(command: Sequence[str]) -> list[str]:
     """Whatever may be one, as in `--output_dir out`, `output_dir=out` or a shell line."""
     parts = [part.strip("'\";") for word in command for part in (word, *word.replace("=", " ").split())]
     return _real(part for part in parts if part)
 
 
-def download_caches(named: Sequence[str]) -> list[str]:
+def download_caches(command: Sequence[str]) -> list[str]:
     """Of models and datasets. A variable may name a folder that holds the user's own work too, and that is no cache."""
 
     def setting(*names: str, default: str) -> str:
@@ -61,7 +61,10 @@ def download_caches(named: Sequence[str]) -> list[str]:
         setting("TORCH_HOME", default=f"{caches}/torch") + "/hub",
         setting("MODELSCOPE_CACHE", default="~/.cache/modelscope"),
     ]
-    own_work = [*everyday_folders(), *named]
+    # A new path inside a shell line is as likely to be a download's as an output's.
+    arguments = _real(word.rpartition("=")[2] for word in command)
+    named = [*arguments, *filter(os.path.exists, _paths_in(command))]
+    own_work = [*everyday_folders(), *map(os.path.dirname, named)]  # the cache itself may be named, as --cache_dir
     return [cache for cache in _real(found) if not any(is_within(path, cache) for path in own_work)]
 
 
@@ -71,10 +74,10 @@ def sockets() -> list[str]:
     return _real(path for path in paths if path.startswith("/"))
 
 
-def likely_paths(named: Sequence[str]) -> list[str]:
+def likely_paths(command: Sequence[str]) -> list[str]:
     """Where a job may want to write, the likeliest first."""
     in_variables = [path for value in os.environ.values() for path in value.split(":") if path.startswith("/")]
-    return [*everyday_folders(), *named, *_real(["/tmp", *in_variables])]
+    return [*everyday_folders(), *_paths_in(command), *_real(["/tmp", *in_variables])]
 
 
 def overlay_starts(likely: Sequence[str]) -> list[str]:

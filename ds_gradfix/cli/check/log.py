@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import re
-from typing import Any, BinaryIO, Mapping, Sequence
+from typing import IO, Any, Mapping, Sequence
 
 from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
 
@@ -18,7 +18,7 @@ _ECHO = re.compile(r"ChildFailedError|CalledProcessError|ProcessRaisedException|
 class Log:
     """`causes` explain the system's errors, by number, if one turns up."""
 
-    def __init__(self, file: BinaryIO, causes: Mapping[int, str]) -> None:
+    def __init__(self, file: IO[bytes], causes: Mapping[int, str]) -> None:
         self._file, self._partial = file, b""
         self._causes = {os.strerror(number): cause for number, cause in causes.items()}
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)

@@ -39,21 +39,19 @@ class Trials:
 
     def run(self, name: str) -> Run:
         run, view = Run(name), self._view
-        descriptor, path = tempfile.mkstemp(prefix=f"ds_gradfix-{name}-", suffix=".log")
-        os.close(descriptor)
-        try:
-            with self._folder(patched=name == "patched") as folder, open(path, "ab") as output, open(
-                path, "rb"
-            ) as file:
-                log = Log(file, view.causes_of_errors() if view else {})
-                watcher = Watcher(run, folder, log, self._steps)
-                watcher.tell("started " + (f"in a view that keeps its writes in {view.room}" if view else "in place"))
-                with running(self._command, self._environment(folder), output, self._surroundings(folder)) as job:
-                    watcher.watch(job, self._timeout)
-            run.log = None if run.went_well else path
-        finally:
-            if run.log is None:
-                Path(path).unlink(missing_ok=True)
+        with tempfile.NamedTemporaryFile(prefix=f"ds_gradfix-{name}-", suffix=".log", delete=False) as file:
+            try:
+                with self._folder(patched=name == "patched") as folder, open(file.name, "ab") as output:
+                    watcher = Watcher(run, folder, Log(file, view.causes_of_errors() if view else {}), self._steps)
+                    watcher.tell(
+                        f"started in a view that keeps its writes in {view.room}" if view else "started in place"
+                    )
+                    with running(self._command, self._environment(folder), output, self._surroundings(folder)) as job:
+                        watcher.watch(job, self._timeout)
+                run.log = None if run.went_well else file.name
+            finally:
+                if run.log is None:
+                    Path(file.name).unlink(missing_ok=True)
         return run
 
     @contextlib.contextmanager
