@@ -51,11 +51,11 @@ def wait_until(condition, seconds=120):
     return result
 
 
-def _open_the_way_to_python():
-    """It may lie in root's home. In this process's own mounts, a closed folder then holds only what the tests need."""
-    needed = {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, CHECKOUT)}
-    descriptors = {path: os.open(path, os.O_PATH) for path in needed}
-    for path in sorted(needed):
+def _open_the_way_to(own_folder):
+    """And to Python, which may lie in root's home. In this process's own mounts, a closed folder holds only those."""
+    needed = {Path(each).resolve() for each in (own_folder, sys.base_prefix, sys.prefix, *CHECKOUT.glob("*/"))}
+    descriptors = {path: os.open(path, os.O_PATH) for path in needed if path.is_dir()}
+    for path in sorted(descriptors):
         for closed in reversed(path.parents):
             if closed.exists() and not closed.stat().st_mode & 0o001:
                 linux.mount_memory(str(closed))
@@ -104,7 +104,8 @@ class User:
         for folder, mount_point in self.mounts:
             linux.bind(str(folder), str(mount_point))
         if self.switches:
-            _open_the_way_to_python()
+            _open_the_way_to(self.top)
+            os.chdir(self.work)
             os.setgroups([])
             os.setgid(self.group)
             os.setuid(ORDINARY_ID)
