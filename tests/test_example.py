@@ -2,12 +2,12 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from command_support import free_port
 
 from ds_gradfix.verify.fixture import is_installed
 
@@ -18,9 +18,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def launch(*launcher, **variables):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master_addr", "127.0.0.1", "--master_port", str(probe.getsockname()[1])]
+    address = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     command = [sys.executable, "-m", *launcher, *address, str(EXAMPLE), "--steps", "2"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:

@@ -3,12 +3,12 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from command_support import free_port
 from stand_ins.emulated_cuda import GPUS_VARIABLE
 
 from ds_gradfix.verify.fixture import is_installed
@@ -42,8 +42,6 @@ def test_verify_writes_a_record(tmp_path):
 
 @pytest.mark.skipif(not (is_installed("transformers") and is_installed("peft")), reason="needs transformers and peft")
 def test_the_example_shares_the_gpu():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = "--master_addr", "127.0.0.1", "--master_port", probe.getsockname()[1]
+    address = "--master_addr", "127.0.0.1", "--master_port", free_port()
     output, code = on_one_gpu("torch.distributed.run", "--nproc_per_node", 2, *address, EXAMPLE, "--steps", 1)
     assert (code, "The gradients match single-process PyTorch (on cuda" in output) == (0, True), output
