@@ -237,9 +237,9 @@ def test_a_garbled_description_is_refused_or_still_valid(start, inserted, remove
     ("header", "message"),
     [
         ((b"GFX0", 0, 0, 64, 512), "garbled"),
-        ((b"GFX2", 0, 0, 1 << 60, 512), "over the limit"),
-        ((b"GFX2", 0, 1 << 30, 64, 512), "over the limit"),
-        ((b"GFX2", 5, 0, 64, 512), "does not match its description"),
+        ((b"GFX3", 0, 0, 1 << 60, 512), "over the limit"),
+        ((b"GFX3", 0, 1 << 30, 64, 512), "over the limit"),
+        ((b"GFX3", 5, 0, 64, 512), "does not match its description"),
     ],
 )
 def test_a_bad_frame_is_refused(header, message):

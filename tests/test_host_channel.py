@@ -1,4 +1,4 @@
-"""Private gloo groups: the choice of address, and what happens without one. All on the loopback.
+"""Connections between the ranks' hosts: the choice of address, and what happens without one. All on the loopback.
 
 Stand-ins take the place of networks that do not work.
 """
@@ -6,8 +6,10 @@ Stand-ins take the place of networks that do not work.
 import logging.handlers
 import os
 import socket
+import time
 import types
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,9 +17,9 @@ from support import require
 
 from ds_gradfix.errors import PeerError
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.peers import agreement, gloo, routes
+from ds_gradfix.peers import agreement, gloo, routes, tree
 from ds_gradfix.peers.agreement import Agreement
-from ds_gradfix.peers.hosts import HostGroup
+from ds_gradfix.peers.hosts import host_group
 from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.ranks import run_ranks
 from ds_gradfix.verify.trial import run_fixture
@@ -48,7 +50,7 @@ def nothing_listens():
 
 
 def gloo_does_not_start():
-    gloo._Meeting.group = raising(RuntimeError("connectFullMesh failed"))
+    gloo._group = raising(RuntimeError("connectFullMesh failed"))
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,8 @@ def test_one_ranks_trouble_gives_all_the_same_channel_and_answers(trouble, said)
         if rank == 1:
             trouble()
         connection = gloo.connect("test", [0, 1, 2])
-        hosts = HostGroup(None, torch.device("cpu"), connection)
+        hosts = host_group("test", None, torch.device("cpu"))
         answers = hosts.least([rank, -rank]), hosts.gather([rank])
-        dist.barrier()
         return len(connection.groups), answers, [each.getMessage() for each in log.buffer]
 
     groups, answers, logs = zip(*run_ranks(work, 3, idle_limit=None))
@@ -93,7 +94,6 @@ def test_the_route_to_the_master_is_used_and_the_master_learns_it_from_a_peer():
         routes.leaves_this_host = lambda address: address != "127.0.1.1"
         routes.listen = lambda address: bound.append(address) or listen(address)
         connection = gloo.connect("test", [0, 1])
-        dist.barrier()  # the peer may still be connecting, and the groups end with this function
         return len(connection.groups), bound
 
     assert run_ranks(work, 2) == [(1, ["127.0.0.2"]), (1, ["127.0.0.3"])]
@@ -106,12 +106,40 @@ def test_the_master_is_found_without_its_variable(monkeypatch):
     assert routes.address_towards("127.0.0.1") == routes.address_of_interface("lo") == "127.0.0.1"
 
 
+def test_an_interface_that_has_only_ipv6(monkeypatch):
+    held = [types.SimpleNamespace(family=socket.AF_INET6, address=each) for each in ("fe80::1%ib0", "fd00::2")]
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"ib0": held})
+    assert routes.address_of_interface("ib0") == "fd00::2"
+
+
+def test_an_interface_without_an_address_leaves_the_route_to_the_master(monkeypatch):
+    monkeypatch.setattr(psutil, "net_if_addrs", dict)
+    assert run_ranks(lambda: tree.connect("test")[0] is not None, 2) == [True, True]
+
+
+def test_no_rank_goes_on_while_a_peer_still_makes_its_groups():
+    """It could close its own, and so break the peer's connection."""
+
+    def work():
+        store, make = dist.distributed_c10d._get_default_store(), gloo._group
+
+        def make_slowly(*args):
+            group = make(*args)
+            time.sleep(0.1 * dist.get_rank())
+            store.add("made", 1)
+            return group
+
+        gloo._group = make_slowly
+        gloo.connect("test", [0, 1]).close()
+        return store.add("made", 0)
+
+    assert run_ranks(work, 2) == [4, 4]  # each makes one on trial, and one to keep
+
+
 def test_a_pipeline_connects_while_the_other_ranks_do_nothing():
     def work():
         dist.new_group = raising(AssertionError("every rank of the job would have to join"))
         connection = gloo.connect("test", [2, 0], count=2) if dist.get_rank() != 1 else None
-        if connection:
-            connection.groups[-1].barrier().wait()  # the peer may still be connecting
         return connection and len(connection.groups)
 
     assert run_ranks(work, 3) == [2, None, 2]
@@ -146,6 +174,6 @@ def test_a_pipeline_without_gloo_keeps_every_bit(monkeypatch):
     fixture = next(each for each in fixtures_of(DEEPSPEED) if each.name == "pipeline_rotary")
     usual = run_fixture(DEEPSPEED, fixture)
     monkeypatch.setattr(routes, "knock", raising(socket.timeout("timed out")))
-    monkeypatch.setattr(gloo._Meeting, "group", raising(AssertionError("gloo was used")))
+    monkeypatch.setattr(gloo, "_group", raising(AssertionError("gloo was used")))
     without = run_fixture(DEEPSPEED, fixture)
     assert (without.result, without.digests) == ("ok", usual.digests), without.output

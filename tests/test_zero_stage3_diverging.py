@@ -162,7 +162,7 @@ def test_collectives_of_some_ranks_or_of_another_thread_hold_no_round():
 
 
 def test_without_a_route_between_hosts_the_rounds_use_the_jobs_own_group(monkeypatch):
-    monkeypatch.setattr("ds_gradfix.peers.gloo._Meeting.reachable_device", lambda meeting: None)
+    monkeypatch.setattr("ds_gradfix.peers.meeting.Meeting.first_way_that_works", lambda meeting: None)
     assert_matches(SHARDED, 2, route=any_route, micro_batches=1, steps=2)
 
 

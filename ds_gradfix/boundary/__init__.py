@@ -1,3 +1,3 @@
 """What crosses between pipeline stages: descriptions and their transport. Knows torch alone."""
 
-PROTOCOL = 2  # raise this with any change to what ranks send
+PROTOCOL = 3  # raise this with any change to what ranks send

@@ -8,6 +8,7 @@ from typing import Any, Sequence, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..peers.job import job_store
 from ..views.layout import lowest_rank
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class Team:
     def __init__(self, group: dist.ProcessGroup | None, terms: str) -> None:
         self._group, self.size = group, dist.get_world_size(group)
         self.speaks = dist.get_rank() == lowest_rank(group)
-        self._store = dist.distributed_c10d._get_default_store()
+        self._store = job_store()
         prefix = f"ds_gradfix/check/{lowest_rank(group)}+{self.size}/{terms}"
         self._key = f"{prefix}/{self._store.add(f'{prefix}/started by {dist.get_rank()}', 1)}"
 

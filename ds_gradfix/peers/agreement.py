@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ..errors import PeerError, SettingsError
 from ..log import listed, say
-from .job import PerDefaultGroup, job_timeout
+from .job import PerDefaultGroup, is_dry_run, job_store, job_timeout
 
 DEFAULT_SECONDS = 10.0
 _SECONDS_BEFORE_NOTICE = 30.0
@@ -52,9 +52,12 @@ class _Topic:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self.store: Any = dist.distributed_c10d._get_default_store()
+        self.store = job_store()
         self.rounds = 0
         self._join_next()
+        # torchrun counts restarts on each node alone, so the count can only say that this rank is behind.
+        while self._generation <= int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")):
+            self._join_next()
 
     def _join_next(self) -> None:
         self._generation = self.store.add(f"{self._name}/joined/{dist.get_rank()}", 1)
@@ -76,9 +79,9 @@ class Agreement:
     def __init__(self, subject: str, statement: str, ranks: Sequence[int] | None = None) -> None:
         self._subject, self._statement = subject, statement
         self._ranks = sorted(range(dist.get_world_size()) if ranks is None else ranks)
-        # torchrun keeps its store when it restarts the workers.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        name, topics = f"ds_gradfix/{attempt}/{subject}/{hash(tuple(self._ranks))}", _topics()
+        if is_dry_run():
+            self._ranks = [dist.get_rank()]
+        name, topics = f"ds_gradfix/{subject}/{hash(tuple(self._ranks))}", _topics()
         if name not in topics:
             topics[name] = _Topic(name)
         self._topic, self._store = topics[name], topics[name].store
@@ -109,8 +112,7 @@ class Agreement:
     def check(self, default_seconds: float = DEFAULT_SECONDS) -> None:
         """Raise `PeerError`, naming the ranks, unless all have posted the same statement within the time limit."""
         self._wait_for_all(default_seconds)
-        # Counters keep the good case at a few requests a rank, whatever the size of the job.
-        if self._read(f"said/{self._statement}") >= len(self._ranks):
+        if self.is_unanimous():
             return
         others = self._absent_from(f"said/{self._statement}", self._ranks)
         theirs = self._statement_of(others[0])
@@ -130,6 +132,10 @@ class Agreement:
         """Apply the short time limit to just these ranks, for when a collective has brought only them together."""
         self._wait_for_all(DEFAULT_SECONDS, ranks)
         return self
+
+    def is_unanimous(self) -> bool:
+        """Call it after `wait`. It is one request, whatever the size of the job."""
+        return self._read(f"said/{self._statement}") >= len(self._ranks)
 
     def anyone_said(self, statement: str) -> bool:
         """Call it after `wait`."""

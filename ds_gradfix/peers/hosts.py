@@ -2,56 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import time
+import weakref
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions
 
-from . import gloo
+from ..errors import PeerError
+from . import tree
 from .job import PerDefaultGroup, Ranks, job_timeout
 
 
+def _line_of(values: Iterable[int]) -> bytes:
+    return b" ".join(map(b"%d".__mod__, values))
+
+
+def _least_of(lines: list[bytes]) -> bytes:
+    return _line_of(map(min, zip(*[map(int, line.split()) for line in lines])))
+
+
 class HostGroup:
-    """Where gloo cannot connect, and on the CPU, its collectives run on the job's `group`.
+    """Without a tree, its collectives run on the job's `group`, whose tensors live on `device`.
 
     So every rank must call them at the same place among that group's own collectives.
     """
 
-    def __init__(self, group: Any, device: torch.device, connection: gloo.Connection | None) -> None:
-        self._group, self._size = group, dist.get_world_size(group)
-        self._connection = connection  # whose groups close with it
-        self._private = connection.groups if connection else []
-        self._device = torch.device("cpu") if self._private else device
-        self.waits_for_device = self._size > 1 and self._device.type != "cpu"
+    def __init__(self, group: Any, device: torch.device, sockets: tree.Tree | None = None) -> None:
+        self._group, self._device, self._sockets = group, device, sockets
+        self._size = dist.get_world_size(group)
 
     def least(self, values: Sequence[int]) -> list[int]:
+        if self._sockets is not None:
+            return list(map(int, self._combine(self._sockets, _line_of(values), _least_of).split()))
         if self._size == 1:
             return list(values)
         tensor = integers(values, self._device)
-        if self._private:
-            options = self._timed(AllreduceOptions())
-            options.reduceOp = dist.ReduceOp.MIN
-            self._private[0].allreduce([tensor], options).wait()
-        else:
-            dist.all_reduce(tensor, dist.ReduceOp.MIN, self._group)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self._group)
         return tensor.tolist()
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         """By rank in the group. Every rank gives equally many."""
+        if self._sockets is not None:
+            lines = self._combine(self._sockets, _line_of([dist.get_rank(self._group), *values]), b",".join)
+            return [row[1:] for row in sorted(list(map(int, line.split())) for line in lines.split(b","))]
         if self._size == 1:
             return [list(values)]
         mine = integers(values, self._device)
         rows = [torch.empty_like(mine) for _ in range(self._size)]
-        if self._private:
-            self._private[0].allgather([rows], [mine], self._timed(AllgatherOptions())).wait()
-        else:
-            dist.all_gather(rows, mine, self._group)
+        dist.all_gather(rows, mine, self._group)
         return torch.stack(rows).tolist()
 
-    def _timed(self, options: Any) -> Any:
-        options.timeout = job_timeout(self._group)  # a script may have changed it
-        return options
+    def _combine(self, sockets: tree.Tree, line: bytes, merge: Callable[[list[bytes]], bytes]) -> bytes:
+        started = time.monotonic()
+
+        def look() -> None:
+            if time.monotonic() - started > job_timeout(self._group).total_seconds():
+                raise TimeoutError("the timeout of the process group has passed")
+
+        try:
+            return sockets.combine(line, merge, look)
+        except BaseException as error:
+            sockets.close()  # half an exchange would garble the next
+            if isinstance(error, OSError):
+                raise PeerError(
+                    f"rank {dist.get_rank()} has waited {time.monotonic() - started:.0f} s for the other ranks' hosts: "
+                    f"{error}. Check that every rank is alive, and calls backward and step as often as the others."
+                ) from None
+            raise
 
 
 def integers(values: Sequence[int], device: Any) -> torch.Tensor:
@@ -59,7 +77,7 @@ def integers(values: Sequence[int], device: Any) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
-_connections: PerDefaultGroup[dict[tuple[str, Ranks], gloo.Connection]] = PerDefaultGroup(dict)
+_trees: PerDefaultGroup[dict[tuple[str, Ranks], tree.Tree | None]] = PerDefaultGroup(dict)
 
 
 def host_group(subject: str, group: Any, device: torch.device) -> HostGroup:
@@ -67,9 +85,9 @@ def host_group(subject: str, group: Any, device: torch.device) -> HostGroup:
 
     `device` is where the tensors of `group` live.
     """
-    if device.type == "cpu" or dist.get_world_size(group) == 1:
-        return HostGroup(group, device, None)
-    ranks, connections = tuple(dist.get_process_group_ranks(group or dist.group.WORLD)), _connections()
-    if (subject, ranks) not in connections:
-        connections[subject, ranks] = gloo.connect(subject, ranks, group=group)
-    return HostGroup(group, device, connections[subject, ranks])
+    ranks, trees = tuple(dist.get_process_group_ranks(group or dist.group.WORLD)), _trees()
+    if len(ranks) > 1 and (subject, ranks) not in trees:
+        sockets = trees[subject, ranks] = tree.connect(subject, ranks)[0]
+        if sockets is not None:
+            weakref.finalize(dist.group.WORLD, sockets.close)
+    return HostGroup(group, device, trees.get((subject, ranks)))

@@ -37,6 +37,29 @@ class PerDefaultGroup(Generic[State]):
 current_job = PerDefaultGroup(types.SimpleNamespace)
 
 
+def is_dry_run() -> bool:
+    """On torch's `fake` backend one process plays one rank, and nothing answers for the others."""
+    import torch.distributed as dist
+
+    return bool(dist.is_initialized() and dist.get_backend() == "fake")
+
+
+def _store_for_one() -> Any:
+    import torch.distributed as dist
+
+    return dist.HashStore()
+
+
+_dry_runs_store = PerDefaultGroup(_store_for_one)
+
+
+def job_store() -> Any:
+    """The key-value store that all ranks share."""
+    import torch.distributed as dist
+
+    return _dry_runs_store() if is_dry_run() else dist.distributed_c10d._get_default_store()
+
+
 def ranks_of(group: Any) -> Ranks:
     """None is the default group."""
     import torch.distributed as dist
@@ -55,6 +78,6 @@ def job_timeout(group: Any = None) -> datetime.timedelta:
             with contextlib.suppress(AttributeError, RuntimeError):
                 timeouts.append(each._get_backend(device).options._timeout)
     if not timeouts:  # the backend does not say, but torch gives the same timeout to a store that it creates
-        timeouts = [dist.constants.default_pg_timeout, dist.distributed_c10d._get_default_store().timeout]
+        timeouts = [dist.constants.default_pg_timeout, job_store().timeout]
     longest: datetime.timedelta = max(timeouts)
     return longest

@@ -29,10 +29,12 @@ def address_towards(host: str) -> str:
 
 
 def address_of_interface(name: str) -> str:
-    """Its IPv4 address, or nothing."""
+    """Its IPv4 address, or else its IPv6 address, or nothing. A link-local one would name this host's interface."""
     import psutil
 
-    return next((each.address for each in psutil.net_if_addrs().get(name, ()) if each.family == socket.AF_INET), "")
+    held = psutil.net_if_addrs().get(name, ())
+    found = (each.address for family in (socket.AF_INET, socket.AF_INET6) for each in held if each.family == family)
+    return next((address for address in found if "%" not in address), "")
 
 
 def address_of_host_name() -> str:

@@ -1,7 +1,7 @@
-"""Let every rank of the job hear a short text from each of the others, many times a step.
+"""Let some ranks combine small values on their hosts, many times a step.
 
-The texts go up and down a tree of sockets, on the caller's own thread. gloo's collectives pass through two more threads
-and round a ring of all ranks, and a wait for one cannot be given up without leaving it to block the process's exit.
+The values go up and down a tree of sockets, on the caller's own thread. gloo opens a socket for each peer, its
+collectives pass through two more threads, and a wait for one cannot be given up without blocking the process's exit.
 """
 
 from __future__ import annotations
@@ -11,39 +11,39 @@ import json
 import os
 import secrets
 import socket
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Sequence
 
 import torch.distributed as dist
 
 from . import routes
-from .agreement import Agreement, time_limit
-from .gloo import reachable_address
+from .agreement import time_limit
+from .job import is_dry_run, job_store
+from .meeting import Meeting
 
-FAN_OUT = 8
+FAN_OUT = 3
 _SECONDS_A_LOOK = 0.25
-Heard = Dict[str, List[int]]  # each text, with the ranks that said it
 Look = Callable[[], None]  # called again and again during a wait, which it may end by raising
 
 
 class _Link:
-    """Carries one line of JSON at a time."""
+    """Carries one line at a time."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(_SECONDS_A_LOOK)
         self.socket = connection
 
-    def send(self, value: Any, look: Look) -> None:
-        rest = memoryview(json.dumps(value).encode() + b"\n")
+    def send(self, line: bytes, look: Look) -> None:
+        rest = memoryview(line + b"\n")
         while rest:
             try:
                 rest = rest[self.socket.send(rest) :]
             except socket.timeout:
                 look()
 
-    def receive(self, look: Look) -> Any:
+    def receive(self, look: Look) -> bytes:
         line = bytearray()
-        while not line.endswith(b"\n"):
+        while line[-1:] != b"\n":
             try:
                 part = self.socket.recv(1 << 16)
             except socket.timeout:
@@ -52,32 +52,47 @@ class _Link:
             if not part:
                 raise ConnectionError("a peer has closed its connection")
             line += part
-        return json.loads(line)
+        return bytes(line[:-1])
+
+
+def _parent_of(index: int) -> int:
+    return (index - 1) // FAN_OUT
+
+
+def _where_texts_change(branches: list[bytes]) -> bytes:
+    """A branch lists the index and text of its top rank, and of each rank in it that is unlike its parent."""
+    (own,), *below = map(json.loads, branches)
+    changes = [entry for top, *rest in below for entry in ([top] if top[1] != own[1] else []) + rest]
+    return json.dumps([own, *changes]).encode()
 
 
 class Tree:
-    def __init__(self, parent: _Link | None, children: list[_Link]) -> None:
-        self._parent, self._children = parent, children
-        self._rank, self._size, self._process = dist.get_rank(), dist.get_world_size(), os.getpid()
+    """Ranks go by their index among those that have connected."""
+
+    def __init__(self, index: int, size: int, parent: _Link | None, children: list[_Link]) -> None:
+        self._index, self._size, self._parent, self._children = index, size, parent, children
+        self._process = os.getpid()
+
+    def combine(self, line: bytes, merge: Callable[[list[bytes]], bytes], look: Look) -> bytes:
+        """`merge` makes one line of a rank's own and its branches'. Raises `OSError` if a rank has gone."""
+        if self._children:
+            line = merge([line, *[child.receive(look) for child in self._children]])
+        if self._parent is not None:
+            self._parent.send(line, look)
+            line = self._parent.receive(look)
+        for child in self._children:
+            child.send(line, look)
+        return line
 
     def exchange(self, text: str, look: Look) -> list[str] | None:
-        """Each rank's text, or None if all are the same. Raises `OSError` if a rank has gone."""
-        heard: Heard | None
-        heard = below = {text: [self._rank]}
-        for child in self._children:
-            for theirs, ranks in child.receive(look).items():
-                below.setdefault(theirs, []).extend(ranks)
-        if self._parent is not None:
-            self._parent.send(below, look)
-            heard = self._parent.receive(look)
-        elif len(below) == 1:
-            heard = None
-        for child in self._children:
-            child.send(heard, look)
-        if heard is None:
+        """Each rank's text, or None if all are the same."""
+        heard = dict(json.loads(self.combine(json.dumps([[self._index, text]]).encode(), _where_texts_change, look)))
+        if len(heard) == 1:
             return None
-        by_rank = {rank: theirs for theirs, ranks in heard.items() for rank in ranks}
-        return [by_rank[rank] for rank in range(self._size)]
+        texts = [heard[0]]
+        for index in range(1, self._size):
+            texts.append(heard.get(index, texts[_parent_of(index)]))
+        return texts
 
     def close(self) -> None:
         """The neighbours' exchanges then fail, even if a forked child, such as a data loader's, holds the sockets."""
@@ -87,32 +102,43 @@ class Tree:
                     link.socket.shutdown(socket.SHUT_RDWR)
 
 
-def connect(subject: str) -> tuple[Tree | None, Any]:
-    """All ranks must call it at the same point. Gives None on every rank if they cannot connect, and a store."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    address, store = reachable_address(subject, range(size))
-    if not address:
-        return None, store
-    child_count = len(range(size)[rank * FAN_OUT + 1 :][:FAN_OUT])
+def connect(subject: str, ranks: Sequence[int] | None = None) -> tuple[Tree | None, Any]:
+    """All of `ranks`, by default the job's, must call it at the same point.
+
+    Gives None on every rank if they cannot connect, and a store with keys that only they share.
+    """
+    if is_dry_run():
+        return None, job_store()
+    meeting = Meeting(subject, range(dist.get_world_size()) if ranks is None else ranks)
+    way = meeting.first_way_that_works()
+    tree = way and _grow(meeting, way.address)
+    if tree is None:
+        meeting.say_that_it_failed()
+    return tree, meeting.store
+
+
+def _grow(meeting: Meeting, address: str) -> Tree | None:
+    index, size = meeting.index, len(meeting.ranks)
+    child_count = len(range(size)[index * FAN_OUT + 1 :][:FAN_OUT])
     with routes.listen(address) if child_count else contextlib.nullcontext() as server:
         token = secrets.token_hex(16)  # whatever else finds the port is not taken for a rank
         if server is not None:
-            store.set(f"tree/{rank}", f"{address} {server.getsockname()[1]} {token}")
-        parent = _call(store.get(f"tree/{(rank - 1) // FAN_OUT}").decode()) if rank else None
-        outcome = Agreement(f"{subject} (tree)", "no" if rank and parent is None else "yes")
-        if outcome.wait("connect to its peers").anyone_said("no"):
-            Tree(parent, []).close()
-            return None, store
-        return Tree(parent, [] if server is None else _answer(server, token, child_count)), store
+            meeting.store.set(f"tree/{index}", f"{address} {server.getsockname()[1]} {token}")
+        parent = None
+        if index:
+            place = meeting.store.get(f"tree/{_parent_of(index)}").decode()
+            with meeting.noting_problems():
+                parent = _call(place)
+        if not meeting.all_say(parent is not None or not index):
+            Tree(index, size, parent, []).close()
+            return None
+        return Tree(index, size, parent, [] if server is None else _answer(server, token, child_count))
 
 
-def _call(place: str) -> _Link | None:
+def _call(place: str) -> _Link:
     address, port, token = place.split()
-    try:
-        connection = socket.create_connection((address, int(port)), time_limit())
-        connection.sendall(token.encode())
-    except OSError:
-        return None
+    connection = socket.create_connection((address, int(port)), time_limit())
+    connection.sendall(token.encode())
     return _Link(connection)
 
 

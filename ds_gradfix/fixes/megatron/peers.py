@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...peers.handshake import Handshake
 from ...peers.job import ranks_of
-from ...registry import Field, Handler, Original, Shared
+from ...registry import Field, Handler, Original, Shared, activity
 from ...views.cuda import is_capturing
 from ...views.megatron import DataParallel, bucket_groups_by_kind, groups_of_schedule, process_groups_of
 from .. import MEGATRON
@@ -53,6 +53,7 @@ def _confirm_replicas(original: Original, model: DataParallel, *args: Any, **kwa
         for group in _reduced_over(model):
             confirm_peers(group)
         _CONFIRMED.set(model, True)
+        activity.note_first_step(model)
     return result
 
 

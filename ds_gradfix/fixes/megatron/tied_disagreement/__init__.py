@@ -24,6 +24,6 @@ PATCH = Patch(
     ),
     only_if="the embedding is tied across pipeline stages, and only one of its copies is frozen",
     probe=_probe,
-    protocol=2,
+    protocol=3,
     handlers=(Handler(seams.SUM_TIED, _handlers.compare_copies),),
 )

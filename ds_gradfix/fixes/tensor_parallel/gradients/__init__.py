@@ -30,7 +30,7 @@ PATCH = Patch(
     upstream=("https://github.com/BlackSamorez/tensor_parallel/issues/115",),
     only_if="the model is trained with distributed=True, the default once torch.distributed is initialised",
     probe=_probe,
-    protocol=2,
+    protocol=3,
     install=_post_if_started,
     handlers=(
         Handler(seams.START_JOB, _peers.start_and_post),

@@ -33,5 +33,5 @@ def start_and_post(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def lengths_on_all_ranks(length: int, device: torch.device, once: bool = False) -> list[int]:
     """They travel between the hosts, so that no rank waits for its GPU. For one exchange that is not worth a group."""
-    ranks = HostGroup(None, device, None) if once else host_group(PATCH.id, None, device)
+    ranks = HostGroup(None, device) if once else host_group(PATCH.id, None, device)
     return [theirs for (theirs,) in ranks.gather([length])]

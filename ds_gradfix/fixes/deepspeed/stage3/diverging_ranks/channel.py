@@ -9,7 +9,6 @@ import time
 from typing import Callable
 
 import torch
-import torch.distributed as dist
 
 from .....errors import PeerError
 from .....log import is_first_to_say, say
@@ -37,12 +36,6 @@ class Channel:
         self._tree, store = tree.connect(PATCH.id)
         self._device, self._whereabouts = device, Whereabouts(store, in_words)
         self.is_open = True
-        if self._tree is None and dist.get_rank() == 0:
-            say(
-                f"{PATCH.id}: the hosts cannot connect. The job's own process group is used instead, which gives the "
-                "same results, makes the host wait for the GPU, and cannot say what a stalled rank waits for. Name a "
-                "network interface that reaches the other nodes in GLOO_SOCKET_IFNAME."
-            )
 
     @property
     def rounds(self) -> int:
@@ -106,7 +99,7 @@ class _Wait:
 
 def _on_the_jobs_group(text: str, device: torch.device) -> list[str] | None:
     """Every other collective of that group follows a round, so the ranks call them all in one order."""
-    hosts, encoded = HostGroup(None, device, None), text.encode()
+    hosts, encoded = HostGroup(None, device), text.encode()
     digest = int.from_bytes(hashlib.sha256(encoded).digest()[: _WORD - 1], "little")
     least, negated_most, negated_length = hosts.least([digest, -digest, -len(encoded)])
     if least == -negated_most:
