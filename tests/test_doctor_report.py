@@ -190,3 +190,12 @@ def test_status_prints_no_start_up_log(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(status, "is_installed", lambda module: module == "neuronx_distributed")
     assert main(["status"]) == 0
     assert "banner" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(("version", "bound"), [("0.13.5", "oldest"), ("0.99.0", "newest")])
+def test_an_untested_release_is_never_covered(doctor, version, bound):
+    covered_config = {**ZERO2, "gradfix": True}
+    _, text = doctor(covered_config, version=version)
+    assert not text.startswith("COVERED") and f"untested: the {bound} that has been tested" in " ".join(text.split())
+    report = json.loads(doctor(covered_config, "--json", version=version)[1])
+    assert not report["covered"] and list(report["untested"]) == ["deepspeed"]

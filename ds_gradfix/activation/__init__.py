@@ -8,9 +8,10 @@ import _ds_gradfix_boot
 from _ds_gradfix_boot.import_hook import is_imported, when_imported
 
 from ..fixes import DEEPSPEED, FRAMEWORKS
-from ..registry import PatchStatus, Registry, Selection
+from ..registry import PatchStatus, Registry, Selection, activity
 from . import settings
 from .announce import Announcer
+from .compiler import DYNAMO, keep_compiler_out
 
 REGISTRY = Registry(FRAMEWORKS, is_imported)
 _announcer = Announcer(REGISTRY)
@@ -37,6 +38,7 @@ def revert() -> None:
 
 def status() -> list[PatchStatus]:
     """The state of every patch, and the reason for it. Imports no framework."""
+    REGISTRY.look_for_bypasses()
     return REGISTRY.status()
 
 
@@ -45,6 +47,8 @@ def switch_on() -> None:
     _ds_gradfix_boot.join_any_trial()  # first, since a stock trial keeps the patches off
     revert() if _ds_gradfix_boot.loaded_to_check else apply()
     _ds_gradfix_boot.start()  # the .pth file has not run in a checkout, or under `pip install --target`
+    activity.on_first_step.append(_report_bypasses)
+    when_imported(DYNAMO, keep_compiler_out)
     for framework in FRAMEWORKS:
         if not is_imported(framework.module):
             when_imported(framework.module, _framework_imported)
@@ -76,6 +80,12 @@ def _asks_for_audit(config: Mapping[str, Any]) -> bool:
 def _select(selection: Selection) -> None:
     REGISTRY.select(selection)
     _announcer.follow_selection()
+
+
+def _report_bypasses(*objects: Any) -> None:
+    REGISTRY.look_for_bypasses(*objects)
+    _announcer.follow_selection()
+    REGISTRY.enforce_strictness()
 
 
 def _framework_imported() -> None:

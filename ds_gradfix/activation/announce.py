@@ -33,12 +33,18 @@ class Announcer:
             return
         self._in_use.append(framework)
         self._stop_watching(framework)
+        from ..registry.releases import is_too_old, why_untested
+
         rows = self._registry.status([framework])
         count = sum(row.state is State.APPLIED for row in rows)
-        self._say(
-            f"applied: {count} of {len(rows)} patches for {framework.name} {rows[0].version or '(release unknown)'}. "
-            "One that changes this job's results will say so."
-        )
+        version = rows[0].version
+        release = f"{framework.name} {version or '(release unknown)'}"
+        if untested := why_untested(framework, version):
+            release += f", which is untested ({untested})"
+        ending = "One that changes this job's results will say so."
+        if is_too_old(framework, version):
+            ending = "Its faults may remain: a patch is applied there only if you list it under enable."
+        self._say(f"applied: {count} of {len(rows)} patches for {release}. {ending}")
         self._say_what_is_off(framework)
 
     def _watch(self, framework: Framework) -> None:
@@ -54,9 +60,14 @@ class Announcer:
         return original(*args, **kwargs)
 
     def _say_what_is_off(self, framework: Framework) -> None:
-        outcomes = self._registry.outcomes(framework)
+        from ..registry.releases import installed_version, is_too_old
+
+        outcomes, selection = self._registry.outcomes(framework), self._registry.selection
+        is_said_already = is_too_old(framework, installed_version(framework))  # for all that were not asked for
         for patch in self._registry.patches(framework):
             state, reason, is_unasked_for = outcomes[patch.id]
+            if is_said_already and patch.id not in selection.enable:
+                continue
             if is_unasked_for or (state is State.DISABLED and patch.default and patch.mends):
                 self._say(f"{patch.id} is NOT applied ({state}: {reason}). The fault may remain: {patch.fault}")
 

@@ -16,7 +16,7 @@ from ..fixes import DEEPSPEED, MEGATRON
 from ..registry import Framework, Patch, Selection, State
 from ..registry.plan import plan
 from ..registry.recognise import Finding, Verdict
-from ..registry.releases import installed_version, is_past, may_hold, release_of
+from ..registry.releases import installed_version, is_past, is_too_old, may_hold, release_of, why_untested
 from ..variables import switch
 from .config_file import read_config
 from .described_job import DescribedJob
@@ -62,12 +62,18 @@ def diagnose(job: DescribedJob) -> Entry:
     missing = [framework.name for framework in needed if not versions[framework]]
     is_exposed = any(fault["for_this_job"] and not (fault["covered"] or fault["opt_in"]) for fault in faults)
     cannot_judge = bool(missing) and len(missing) == len(needed)
+    untested = {
+        framework.name: reason
+        for framework in needed or (DEEPSPEED, MEGATRON)
+        if versions[framework] and (reason := why_untested(framework, versions[framework]))
+    }
     return {
         "installed": {framework.name: version for framework, version in versions.items() if version},
         "config": job.config and str(job.config),
         "faults": sorted(faults, key=_by_weight),
         "flag": {"in_config": flag and flag.enabled, "can_fire": not _flag_obstacle(), "reason": _flag_obstacle()},
-        "covered": not (is_exposed or cannot_judge or any(fault["certain"] for fault in unpatched)),
+        "covered": not (is_exposed or cannot_judge or untested or any(fault["certain"] for fault in unpatched)),
+        "untested": untested,
         "plugin": plugin,
         "unpatched": sorted(unpatched, key=_by_weight),
         "job": {
@@ -97,7 +103,8 @@ def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, sett
 def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection: Selection, on: bool) -> list[Entry]:
     patches = activation.REGISTRY.patches(framework)
     cleared = {patch.id for patch in patches if not found.release_may_have(framework, patch)}
-    findings = {patch.id: Finding(Verdict.FIXED if patch.id in cleared else Verdict.FAULTY) for patch in patches}
+    faulty = Finding(Verdict.FAULTY, is_too_old=is_too_old(framework, found.versions[framework]))
+    findings = {patch.id: Finding(Verdict.FIXED) if patch.id in cleared else faulty for patch in patches}
     outcomes = plan(patches, findings, selection)
     return [
         {
@@ -108,9 +115,9 @@ def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection
             "effect": patch.fault,
             "only_if": patch.only_if or None,
             "fixed_in": patch.fixed_in or None,
-            "patch_is_off": outcomes[patch.id].reason if outcomes[patch.id].state is State.DISABLED else None,
+            "patch_is_off": outcomes[patch.id].reason if outcomes[patch.id].state is not State.APPLIED else None,
             "for_this_job": framework in job.frameworks,
-            "covered": on and outcomes[patch.id].state is not State.DISABLED,
+            "covered": on and outcomes[patch.id].state is State.APPLIED,
             "opt_in": not patch.default and patch.id not in selection.enable,
         }
         for patch in patches

@@ -34,6 +34,8 @@ def _verdict(report: Entry, certain: Sequence[Entry], possible: Sequence[Entry])
     if job["missing"] and job["missing"] == job["named"]:
         return f"CANNOT TELL: this environment has no {' or '.join(job['missing'])} for the job to import."
     patchable = [fault for fault in possible if "patch" in fault]
+    if report["untested"] and all(fault.get("covered") for fault in (*certain, *patchable)):
+        return f"CANNOT TELL: an untested {' and '.join(report['untested'])} may have faults that no patch knows."
     if not (certain or patchable):
         return "COVERED: no fault that has a patch applies." if possible else "COVERED: no known fault applies."
     if certain:
@@ -53,6 +55,7 @@ def _installed(report: Entry) -> list[str]:
     job = report["job"]
     releases = [f"{name} {report['installed'][name]}" for name in job["frameworks"]]
     text = f"Installed: {', '.join(releases) or 'none of the supported frameworks'}."
+    text += "".join(f" This {name} is untested: {reason}." for name, reason in report["untested"].items())
     if job["named"] == [MEGATRON.name]:
         text += " The arguments were read as Megatron-LM's."
     if job["megatron"]:

@@ -6,8 +6,9 @@ the modules inside a patch's own package, which are loaded when the patch is nee
 
 from ..registry import Framework
 
-TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.16.0")
-DEEPSPEED = Framework("deepspeed", "deepspeed", f"{__name__}.deepspeed", "0.20.3")  # its use shows in a parsed config
+TORCH = Framework("torch", "torch", f"{__name__}.torch", "2.16.0", oldest_tested="2.0.1")
+# Its use shows in a parsed config.
+DEEPSPEED = Framework("deepspeed", "deepspeed", f"{__name__}.deepspeed", "0.20.4", oldest_tested="0.14.4")
 MEGATRON = Framework(
     "megatron-core",
     "megatron.core",
@@ -17,6 +18,7 @@ MEGATRON = Framework(
         "megatron.core.parallel_state:initialize_model_parallel",
         "megatron.core.model_parallel_config:ModelParallelConfig.__post_init__",
     ),
+    oldest_tested="0.9.0",
 )
 TENSOR_PARALLEL = Framework(
     "tensor_parallel",
@@ -24,6 +26,7 @@ TENSOR_PARALLEL = Framework(
     f"{__name__}.tensor_parallel",
     "2.0.0",
     entry_points=("tensor_parallel.wrapper:TensorParallelWrapper.__init__",),
+    oldest_tested="2.0.0",
 )
 NEURON = Framework(
     "neuronx-distributed",
@@ -41,6 +44,7 @@ LIGHTNING, PYTORCH_LIGHTNING = (  # one code base, published under two names
         "2.6.6",
         # The config flag is read too late for anything earlier.
         entry_points=(f"{module}.strategies.deepspeed:DeepSpeedStrategy.optimizer_step",),
+        oldest_tested="2.1.4",
     )
     for name, module in (("lightning", "lightning.pytorch"), ("pytorch-lightning", "pytorch_lightning"))
 )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from typing import Mapping
+from typing import Any, Callable, Mapping
 
 from .. import log
 
 _protocols: dict[str, Mapping[str, int]] = {}
 _counts: collections.Counter[str] = collections.Counter()
 _logged: set[str] = set()
+on_first_step: list[Callable[..., None]] = []
 
 
 def note_applied(framework_name: str, protocols: Mapping[str, int]) -> None:
@@ -19,6 +20,12 @@ def note_applied(framework_name: str, protocols: Mapping[str, int]) -> None:
 def applied(framework_name: str) -> Mapping[str, int]:
     """The ids of the framework's patches that are in place, each with its protocol."""
     return _protocols.get(framework_name, {})
+
+
+def note_first_step(*objects: Any) -> None:
+    """Before the first update of an engine or a model, with the framework's objects that take part in it."""
+    for listener in on_first_step:
+        listener(*objects)
 
 
 def count(patch_id: str) -> None:

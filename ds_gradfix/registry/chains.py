@@ -6,9 +6,10 @@ import functools
 from types import ModuleType
 from typing import Any, Iterable, Mapping, Sequence
 
+from .bypasses import bypass_of
 from .edits import Edits, search_for
 from .patch import Patch
-from .places import Attribute, Search
+from .places import Attribute, Place, Search
 from .records import Field, drop_fields_of
 from .seam import Handler, Original, Seam
 
@@ -61,6 +62,10 @@ class _Chain:
             choose = functools.partial(_chained, handlers, wrapper.original)
             wrapper.call_by_object = Field(self._path, choose) if is_selective else None
 
+    @property
+    def places(self) -> list[Place]:
+        return self._wrappers[0].places
+
     def remove(self) -> None:
         self._edits.undo()
         drop_fields_of(self._path)
@@ -82,3 +87,7 @@ class Chains:
             if seam not in self._chains:
                 self._chains[seam] = _Chain(seam, search)
             self._chains[seam].rebuild([handler for _, handler in entries])
+
+    def bypasses(self, objects: Sequence[Any]) -> dict[Seam, str]:
+        """For each seam whose handlers calls no longer reach, why."""
+        return {seam: why for seam, chain in self._chains.items() if (why := bypass_of(seam, chain.places, objects))}

@@ -37,7 +37,9 @@ class Edits:
         home = Attribute(owner, name)
         held = without_retired_wrappers(home.get())
         aliases = (search or Search()).holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
-        return self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
+        wrapper = self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
+        wrapper.places = [home, *(place for place in aliases if is_own_use(place, owner, name))]
+        return wrapper
 
     def intercept_bypasses(self, owner: Any, name: str, inner: Any, search: Search) -> Wrapper | None:
         """Somebody has wrapped `owner.name`, but the package's own tables and imports still hold the `inner` one."""

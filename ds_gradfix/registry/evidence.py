@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .patch import Framework, Patch
 from .recognise import Finding, Verdict, recognise
-from .releases import installed_version, is_past, is_published, is_untested, may_hold, why_unaffected
+from .releases import installed_version, is_past, is_published, is_too_old, may_hold, why_unaffected, why_untested
 
 
 def finding_by_number(framework: Framework, patch: Patch) -> Finding | None:
@@ -25,6 +25,7 @@ def finding_by_code(framework: Framework, patch: Patch) -> Finding:
         return by_number if by_number is not None and may_hold(f">{patch.fixed_in}", version) else finding
     if by_number is not None:
         return finding._replace(reason=f"{release} is built from source, and still has the faulty code")
-    if is_untested(framework, version):
-        return finding._replace(reason=f"{release} is untested, but the faulty code was recognised")
+    if why_untested(framework, version):
+        reason = f"{release} is untested, but the faulty code was recognised"
+        return finding._replace(reason=reason, is_too_old=is_too_old(framework, version))
     return finding._replace(reason=f"{release} is affected")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 from . import activity
 from .chains import Chains
@@ -39,6 +39,12 @@ class Installation:
             if not self.holds(patch) and (failure := self._install(patch)):
                 return {patch.id: failure}
         return {}
+
+    def bypassed(self, objects: Sequence[Any]) -> dict[str, str]:
+        """For each patch that is in place and has lost one of its seams, why."""
+        lost = self._chains.bypasses(objects)
+        pairs = ((patch_id, handler.seam) for patch_id in self._edits for handler in self._handlers[patch_id])
+        return {patch_id: lost[seam] for patch_id, seam in pairs if seam in lost}
 
     def _install(self, patch: Patch) -> Finding | None:
         edits = Edits(lambda: list(self._edits))

@@ -18,6 +18,7 @@ class Framework(NamedTuple):
     newest_tested: str
     log_on_import: bool = True  # has no effect, since a framework is announced at its first use
     entry_points: tuple[str, ...] = ()  # functions whose call shows that the job uses the framework
+    oldest_tested: str = ""  # no patch has been shown on an older release, which so gets only those that are enabled
 
 
 class Shared(NamedTuple):

@@ -8,6 +8,7 @@ from .patch import Patch
 from .recognise import Finding, Verdict
 from .states import FAILED, State
 
+TOO_OLD = "it has not been shown on so old a release, which is untested; list it under enable to try it"
 _OPT_IN = "off unless listed under enable or in DS_GRADFIX_ENABLE"
 
 
@@ -56,4 +57,6 @@ def _on_its_own(patch: Patch, finding: Finding | None, selection: Selection) -> 
         return Outcome(State.PENDING, "")
     if finding.verdict is Verdict.UNKNOWN:
         return Outcome(State.CONFLICT if finding.is_conflict else State.UNRECOGNISED, finding.reason, patch.mends)
+    if finding.is_too_old and patch.id not in selection.enable:
+        return Outcome(State.UNRECOGNISED, TOO_OLD, patch.mends)
     return Outcome(State.APPLIED, finding.reason)

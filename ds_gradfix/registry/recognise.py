@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     verdict: Verdict
     reason: str = ""
     is_conflict: bool = False  # it is unknown because another package has replaced it
+    is_too_old: bool = False  # the patch has not been shown on so old a release
 
 
 def finding_from(error: Exception) -> Finding:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable
+import weakref
+from typing import Any, Callable, Iterable
 
 from ..errors import PatchError
 from .discovery import discover
@@ -26,6 +27,8 @@ class Registry:
         self._patches: dict[Framework, list[Patch]] = {}
         self._installations = {framework: Installation(framework) for framework in self.frameworks}
         self._findings: dict[Framework, dict[str, Finding]] = {}
+        self._stepping: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._bypassed: dict[str, str] = {}  # by patch id
         self._refreshing = False
 
     def patches(self, framework: Framework) -> list[Patch]:
@@ -55,13 +58,32 @@ class Registry:
                 done.append(waiting[0])
         finally:
             self._refreshing = False
+        self._bypassed = {}
+        self.enforce_strictness()
+
+    def look_for_bypasses(self, *objects: Any) -> None:
+        """Any method that these objects override counts too, from now on. The patches stay in place."""
+        self._stepping.update({id(each): each for each in objects if hasattr(each, "__dict__")})
+        known = list(self._stepping.values())
+        self._bypassed = {
+            name: why for each in self._installations.values() for name, why in each.bypassed(known).items()
+        }
+
+    def enforce_strictness(self) -> None:
         if self.selection.strict:
-            outcomes = [pair for framework in done for pair in self.outcomes(framework).items()]
+            outcomes = [pair for framework in self.imported() for pair in self.outcomes(framework).items()]
             if off := [f"{name} is {o.state}: {o.reason}" for name, o in outcomes if o.is_unasked_for]:
                 raise PatchError("strict mode: " + "; ".join(off))
 
     def outcomes(self, framework: Framework, selection: Selection | None = None) -> dict[str, Outcome]:
         """By patch id. Until the framework is imported, only its number is known."""
+        outcomes = self._planned(framework, selection)
+        for patch in self.patches(framework):
+            if patch.id in self._bypassed and outcomes[patch.id].state is State.APPLIED:
+                outcomes[patch.id] = Outcome(State.CONFLICT, self._bypassed[patch.id], patch.mends)
+        return outcomes
+
+    def _planned(self, framework: Framework, selection: Selection | None = None) -> dict[str, Outcome]:
         from .evidence import finding_by_number
 
         patches, findings = self.patches(framework), self._findings.get(framework)
@@ -98,7 +120,7 @@ class Registry:
             if not installation.holds(patch):  # a patch that is in place may hide its own fault
                 findings[patch.id] = finding_by_code(framework, patch)
         while True:
-            outcomes = self.outcomes(framework)
+            outcomes = self._planned(framework)
             failure = installation.change_to([p for p in patches if outcomes[p.id].state is State.APPLIED])
             if not failure:
                 return

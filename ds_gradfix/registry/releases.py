@@ -88,6 +88,15 @@ def _last_bound(releases: str) -> Version:
     return max(Version(each.version) for part in releases.split("||") for each in SpecifierSet(part))
 
 
-def is_untested(framework: Framework, version: str | None) -> bool:
+def is_too_old(framework: Framework, version: str | None) -> bool:
+    return bool(framework.oldest_tested) and not may_hold(f">={framework.oldest_tested}", version)
+
+
+def why_untested(framework: Framework, version: str | None) -> str:
+    """Empty for a release within the tested range."""
     release = release_of(version)
-    return release is None or release > Version(framework.newest_tested)
+    if release is None:
+        return "its number is unknown"
+    if release > Version(framework.newest_tested):
+        return f"the newest that has been tested is {framework.newest_tested}"
+    return f"the oldest that has been tested is {framework.oldest_tested}" if is_too_old(framework, version) else ""

@@ -10,11 +10,20 @@ Original = Callable[..., Any]  # the rest of the chain: the handlers further in,
 
 
 class Seam(Target):
-    def __init__(self, path: str, order: tuple[str, ...] = (), *, optional: bool = False, aliased: bool = True) -> None:
+    def __init__(
+        self,
+        path: str,
+        order: tuple[str, ...] = (),
+        *,
+        optional: bool = False,
+        aliased: bool = True,
+        via: tuple[str, ...] = (),
+    ) -> None:
         super().__init__(path)
         self.order = order  # the ids of all who handle it, outermost first; needed if there are several
         self.optional = optional  # only some releases have it; on the others its handlers are left out
         self.aliased = aliased  # if not, the search of the loaded modules for other names of it is spared
+        self.via = tuple(map(Target, via))  # the framework's callers that a job needs, and that trainers replace
 
     def position_of(self, handler_id: str) -> tuple[int, str]:
         return self.order.index(handler_id) if handler_id in self.order else len(self.order), handler_id

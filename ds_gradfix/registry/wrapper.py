@@ -7,7 +7,7 @@ import weakref
 from types import FunctionType
 from typing import Any, Callable
 
-from .places import ABSENT
+from .places import ABSENT, Place
 from .records import ATTRIBUTE, Field
 
 Function = Callable[..., Any]
@@ -17,6 +17,8 @@ class Wrapper:
     """`function` sends each call to `call`. Once retired it only passes calls on, for those who kept or wrapped it."""
 
     def __init__(self, owner: Any, name: str, beneath: Any) -> None:
+        self.name = name
+        self.places: list[Place] = []  # through which the framework itself calls it
         self.beneath = beneath  # as the owner's namespace held it
         if beneath is not ABSENT:
             self.original: Function = _function_in(beneath)
@@ -72,6 +74,11 @@ def _wrapper_of(value: Any) -> Wrapper | None:
 
 def is_ours(function: Any) -> bool:
     return _wrapper_of(function) is not None
+
+
+def name_wrapped_by(function: Any) -> str | None:
+    wrapper = _wrapper_of(function)
+    return None if wrapper is None else wrapper.name
 
 
 def without_retired_wrappers(value: Any) -> Any:

@@ -1,0 +1,23 @@
+"""Keep `torch.compile` out of the code that follows a job's passes and steps.
+
+That code holds state which the compiler cannot trace. Skipped, it runs as plain Python, and what it calls is compiled
+as it would be without the plugin. Handlers of a model's forward pass stay traceable, or they would break its graph.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+DYNAMO = "torch._dynamo"
+_PACKAGE = Path(__file__).parents[1]
+_AREAS = ("autocast", "checkpoint", "engine", "masters", "muon", "norms", "precision", "stage3", "streams", "zero")
+_SKIPPED = ("boundary", "checking", "peers", "views/clear_watch", *(f"fixes/deepspeed/{area}" for area in _AREAS))
+
+
+def keep_compiler_out() -> None:
+    rules: Any = sys.modules.get(f"{DYNAMO}.trace_rules")
+    if hasattr(rules, "SKIP_DIRS"):  # from torch 2.3
+        rules.SKIP_DIRS.extend((_PACKAGE / place).as_posix() for place in _SKIPPED)
+        rules._recompile_re()
