@@ -119,7 +119,7 @@ def test_one_element_through_data_in_every_step():
 
 
 @pytest.mark.parametrize("config", [{**BF16, **zero(2)}, {**BF16, **ZERO3}], ids=["zero2", "zero3"])
-def test_what_was_written_before_a_save_is_resumed(config):
+def test_what_was_written_before_a_save_and_any_step_is_resumed(config):
     def run(device):
         first, second = start_engine(Ramps(0), config), start_engine(Ramps(4), config)
         gathered(load_others)(first.module)
@@ -129,6 +129,69 @@ def test_what_was_written_before_a_save_is_resumed(config):
         second.backward(second(2.0))
         second.step()
         return list(zip("ab", weights_of(second), Ramps(16 - RATE * 2).parameters()))
+
+    assert_runs(run)
+
+
+def take_a_step(engine):
+    engine.backward(engine(2.0))
+    engine.step()
+
+
+def resumed_after_a_write(device, before_save=id, after_load=id, wanted=16):
+    first, second = (start_engine(Ramps(offset), {**BF16, **zero(2)}) for offset in (0, 4))
+    take_a_step(first)
+    load_others(first.module)
+    before_save(first)
+    with shared_folder() as folder:
+        first.save_checkpoint(folder)
+        second.load_checkpoint(folder)
+    after_load(second)
+    take_a_step(second)
+    return list(zip("ab", weights_of(second), Ramps(wanted - RATE * 2).parameters()))
+
+
+def refresh(engine):
+    engine.optimizer.refresh_fp32_params()
+
+
+def test_a_checkpoint_that_holds_two_models_is_refused_when_training_resumes():
+    verdict = assert_runs(resumed_after_a_write, refusal="the checkpoint holds other values for first")
+    assert verdict.result == "refused" and "refresh_fp32_params" in verdict.detail
+
+
+@pytest.mark.parametrize("when", ["before_save", "after_load"])
+def test_a_refresh_says_to_resume_from_the_written_weights(when):
+    assert_runs(functools.partial(resumed_after_a_write, **{when: refresh}))
+
+
+def test_ranks_that_write_different_weights_are_refused():
+    def run(device):
+        engine = start_engine(Ramps(0), {**BF16, **zero(2)})
+        if torch.distributed.get_rank() == 1:
+            load_others(engine.module)
+        take_a_step(engine)
+        return [("first", engine.module.first, torch.zeros(8))]
+
+    assert assert_runs(run, refusal="the data-parallel ranks now hold different").result == "refused"
+
+
+def swap_two_rows(weight):
+    weight[[3, 700]] = weight[[700, 3]]
+
+
+@pytest.mark.parametrize("write", [swap_two_rows, torch.Tensor.neg_, lambda weight: weight[511].zero_()])
+def test_a_write_late_in_a_job_is_seen_whatever_it_leaves_alike(write):
+    def run(device):
+        torch.manual_seed(0)
+        engine = start_engine(torch.nn.Embedding(1024, 16), {**BF16, **zero(1)})
+        for step in range(6):
+            if step == 5:
+                write(engine.module.weight.data)
+            wanted = engine.module.weight.detach().clone()
+            engine.backward(engine(torch.arange(2)).sum() * 0)
+            engine.step()
+        return [("weight", engine.module.weight, wanted)]
 
     assert_runs(run)
 

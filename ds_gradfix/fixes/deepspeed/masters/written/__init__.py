@@ -25,6 +25,7 @@ PATCH = Patch(
     changes_numbers="training goes on from the weights that the script wrote, and not from the optimizer's older copy",
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),
     only_if="the script changes weights after deepspeed.initialize, as load_state_dict or a clamp does",
+    protocol=1,
     probe=_probe,
     handlers=(
         Handler(INIT, _handlers.start_watch),

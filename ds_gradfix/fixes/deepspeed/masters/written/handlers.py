@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from .....errors import GradfixError
+from .....log import is_first_to_say, say
 from .....registry import Field, Original
 from .....views.engine import Engine
 from .....views.layout import UnknownLayout
 from .....views.layout.deepspeed_masters import Optimizers
 from .....views.optimizers import as_bf16_optimizer
 from ...checkpoint.seams import LOAD
+from ...zero.names import names_in
 from . import PATCH
-from .watches import Part, PartitionWatch, Watch, WholeWatch
-
-_CHUNK = 2**24  # elements compared at a time, which bounds the memory that a comparison takes
+from .parts import Part, adopt, written_among
+from .watches import PartitionWatch, Watch, WholeWatch
 
 
 def _watch_for(engine: Any) -> Watch | None:
@@ -34,22 +36,7 @@ def _watch_for(engine: Any) -> Watch | None:
 
 
 _WATCH = Field(PATCH.id, _watch_for)
-
-
-def _adopt(part: Part, written: torch.Tensor) -> torch.Tensor:
-    """Where the weight is still the rounded master, the master keeps its further bits. Returns whether any differed."""
-    master = part.master.detach()
-    if master.is_contiguous():
-        master = master.view(-1).narrow(0, part.piece.offset, part.piece.length)
-    else:  # the copy of one whole weight, such as a convolution's in channels_last
-        written = written.view(master.shape)
-    differs = []
-    for kept, new in zip(master.split(_CHUNK), written.split(_CHUNK)):
-        new = new.to(kept.device)
-        is_stale = kept.to(new.dtype) != new
-        kept.copy_(torch.where(is_stale, new.to(kept.dtype), kept))
-        differs.append(is_stale.any())
-    return torch.stack(differs).any()
+_LOADED_APART = Field(PATCH.id, lambda engine: True)  # a checkpoint's weights were not its master copy's
 
 
 def _rejoin_flat_buffers(wrapper: Any) -> None:
@@ -61,12 +48,32 @@ def _rejoin_flat_buffers(wrapper: Any) -> None:
             param.data.copy_(value)
 
 
-def _adopt_writes(engine: Engine, watch: Watch) -> None:
-    if as_bf16_optimizer(engine.optimizer) is not None and watch.has_moved():
-        _rejoin_flat_buffers(engine.optimizer)
-    differs = [_adopt(part, values) for part, values in watch.writes() if part.piece.parameter not in watch.overruled]
-    if any(differs):
+def _adopt(written: list[Part]) -> None:
+    for part in written:
+        adopt(part)
+    if written:
         PATCH.changed_results(on_every_rank=False)
+
+
+def _names(engine: Engine, parts: list[Part]) -> str:
+    return names_in(engine.module, (part.param for part in parts))
+
+
+def _apart_from_masters(watch: Watch) -> list[Part]:
+    """The weights may have been saved in another dtype."""
+    return written_among(watch.suspects(), torch.bfloat16)
+
+
+def _refuse_if_still_apart(engine: Engine, watch: Watch) -> None:
+    if apart := _apart_from_masters(watch):
+        PATCH.acted()
+        raise GradfixError(
+            f"the checkpoint holds other values for {_names(engine, apart)} than the optimizer's fp32 copy in it: they "
+            "were written or swapped in before the save, and nothing shows which to train on. To go on from the "
+            "weights, call engine.optimizer.refresh_fp32_params() after load_checkpoint. To go on from the fp32 copy, "
+            f'as DeepSpeed does, list "{PATCH.id}" under disable.'
+        )
+    _LOADED_APART.drop(engine)
 
 
 def start_watch(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
@@ -78,30 +85,46 @@ def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     watch = _WATCH.of(engine)
     if watch is None:
         return original(engine, *args, **kwargs)
-    _adopt_writes(engine, watch)
+    if _LOADED_APART.get(engine):
+        _refuse_if_still_apart(engine, watch)
+    if as_bf16_optimizer(engine.optimizer) is not None and watch.has_moved():
+        _rejoin_flat_buffers(engine.optimizer)
+    _adopt(watch.written_before_step())
     result = original(engine, *args, **kwargs)
     watch.note_step()
     return result
 
 
 def save(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    """A load trusts the saved master copy, and ZeRO-3 saves nothing else."""
-    if (watch := _WATCH.of(engine)) is not None:
-        _adopt_writes(engine, watch)
+    """Scripts swap in averaged weights for a save, so only a step shows that written ones are to be trained."""
+    watch = _WATCH.of(engine)
+    written = [] if watch is None else written_among(watch.suspects())
+    if watch is not None and written and engine.global_steps == 0:  # the master copy has nothing to lose yet
+        _adopt(written)
+        watch.look_at_all()
+    elif written and is_first_to_say(f"{PATCH.id}/save"):
+        say(
+            "save_checkpoint stores the optimizer's fp32 copy without what the script has written to "
+            f"{_names(engine, written)} since the last step. To resume from the written weights, call "
+            "engine.optimizer.refresh_fp32_params() before the save."
+        )
     return original(engine, *args, **kwargs)
 
 
 def load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    """A master copy that was loaded too is the better one: the weights may have been saved in another dtype."""
     watch = _WATCH.of(engine)
     path, client_state = original(engine, *args, **kwargs)
-    if watch is not None and path is not None:
-        options = LOAD.by_name((engine, *args), kwargs)
-        loads_masters = options.get("load_optimizer_states", True) or options.get("load_module_only")
-        if not (loads_masters or engine.zero_optimization()):
-            watch.overruled.clear()
-            _adopt_writes(engine, watch)
-        watch.start_over()
+    if watch is None or path is None:
+        return path, client_state
+    watch.note_step()
+    _LOADED_APART.drop(engine)
+    options = LOAD.by_name((engine, *args), kwargs)
+    if not (
+        options.get("load_optimizer_states", True) or options.get("load_module_only") or engine.zero_optimization()
+    ):
+        _adopt(written_among(watch.suspects()))  # no master copy was loaded
+    elif _apart_from_masters(watch):
+        _LOADED_APART.of(engine)
     return path, client_state
 
 
