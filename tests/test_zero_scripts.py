@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 import math
 import time
 
@@ -58,20 +57,6 @@ def test_clearing_one_layer_keeps_the_others(stage, offload):
         script.engine.step()
 
     assert max(acting(Job(Config(stage, ranks=2, offload=offload)), play)) < 1
-
-
-def test_reading_gradients_between_passes_keeps_them_where_stock_does(caplog):
-    def play(script):
-        for number in range(2):
-            script.backward(script.loss(number))
-            script.add_to_reference(number)
-            assert all(parameter.grad is None for parameter in script.engine.module.parameters())
-        script.engine.step()
-        (warning,) = [record.message for record in caplog.records if "read .grad" in record.message]
-        assert "stem.weight" in warning and "is kept" in warning
-
-    caplog.set_level(logging.WARNING, "ds_gradfix")
-    assert max(acting(Job(Config(stage=3)), play)) < 1
 
 
 @pytest.mark.parametrize("ending", ["step", "destroy", "revert"])

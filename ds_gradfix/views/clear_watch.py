@@ -13,8 +13,6 @@ from typing import Any, Iterable, NamedTuple
 import torch
 from torch.nn import Parameter
 
-from .guarded_clear import guards_a_clear
-
 # Their code touches `.grad` for reasons of its own, except in a function named `zero_grad`.
 _LIBRARIES = ("torch", "deepspeed", "ds_gradfix")
 _real_grad: Any = torch.Tensor.grad
@@ -23,7 +21,8 @@ _open: weakref.WeakSet[ClearWatch] = weakref.WeakSet()
 
 class Clears(NamedTuple):
     certain: set[Parameter]
-    possible: set[Parameter]  # read and found None, by code that may only log
+    # Read after they were emptied, each at a file and line. A clear behind `if p.grad is not None` looks like a log.
+    doubtful: dict[Parameter, str]
 
 
 class ClearWatch:
@@ -31,8 +30,8 @@ class ClearWatch:
 
     def __init__(self, inner_optimizer: Any = None) -> None:
         self.cleared: set[int] = set()  # all three by `id`
-        self.found_absent: set[int] = set()
-        self.found_present: set[int] = set()
+        self.found_absent: dict[int, tuple[str, int]] = {}
+        self.found_present: dict[int, tuple[str, int]] = {}
         self.cleared_all = False
         self.inner_optimizer: Any = None
         if inner_optimizer is not None:
@@ -57,18 +56,25 @@ class ClearWatch:
         if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
             del Parameter.grad
 
-    def clears_among(self, parameters: Iterable[Parameter]) -> Clears:
-        """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands."""
+    def clears_among(self, parameters: Iterable[Parameter], finds_zeros: bool = False) -> Clears:
+        """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands.
+
+        `finds_zeros` says that the optimizer itself zeroes a gradient as it takes it, so that zeros show no clear.
+        """
         self.close()
         if not (self.cleared_all or self.cleared or self.found_absent or self.found_present):
-            return Clears(set(), set())
+            return Clears(set(), {})
         ours = {id(parameter): parameter for parameter in parameters}
         cleared = set(ours) if self.cleared_all else ours.keys() & self.cleared
-        handled = (ours.keys() & self.found_present) - cleared
-        if not any(ours[key].grad is not None and ours[key].grad.any() for key in handled):  # zeroed in place
-            cleared |= handled
-        absent = (ours.keys() & self.found_absent) - cleared
-        return Clears({ours[key] for key in cleared}, {ours[key] for key in absent})
+        handled, emptied = (ours.keys() & self.found_present) - cleared, self.found_absent
+        if not any(ours[key].grad is not None and ours[key].grad.any() for key in handled):
+            if finds_zeros:
+                emptied = {**self.found_present, **emptied}
+            else:
+                cleared |= handled - emptied.keys()  # zeroed in place
+        kept = ours.keys() - cleared
+        doubtful = {ours[key]: f"{file}:{line}" for key, (file, line) in emptied.items() if key in kept}
+        return Clears({ours[key] for key in cleared}, doubtful)
 
 
 class _InnerZeroGrad:
@@ -81,31 +87,36 @@ class _InnerZeroGrad:
         return type(self._optimizer).zero_grad(self._optimizer, *args, **kwargs)
 
 
-def _note(parameter: Parameter, held: Any, replaced: bool) -> None:
+def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None) -> None:
     caller = sys._getframe(2)
     in_zero_grad = caller.f_code.co_name == "zero_grad"
     if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         return
-    clears = in_zero_grad or replaced or (held is None and guards_a_clear(caller.f_code, caller.f_lasti))
+    key = id(parameter)
     for watch in list(_open):
-        (watch.cleared if clears else watch.found_absent if held is None else watch.found_present).add(id(parameter))
+        # What replaces a None that the script has just found may be meant for unused parameters alone.
+        if in_zero_grad or (is_set and (now is None or (held is None and key not in watch.found_absent))):
+            watch.cleared.add(key)
+        else:
+            found = watch.found_absent if held is None else watch.found_present
+            found.setdefault(key, (caller.f_code.co_filename, caller.f_lineno))
 
 
 def _get(parameter: Parameter) -> Any:
     held = _real_grad.__get__(parameter)
-    _note(parameter, held, replaced=False)
+    _note(parameter, held)
     return held
 
 
 def _set(parameter: Parameter, value: Any) -> None:
     held = _real_grad.__get__(parameter)
     _real_grad.__set__(parameter, value)
-    _note(parameter, held, replaced=value is None or held is None)  # `p.grad = p.grad / 2` clears nothing
+    _note(parameter, held, is_set=True, now=value)
 
 
 def _delete(parameter: Parameter) -> None:
     _real_grad.__delete__(parameter)
-    _note(parameter, None, replaced=True)
+    _note(parameter, None, is_set=True)
 
 
 _WATCHED_GRAD = property(_get, _set, _delete, _real_grad.__doc__)

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .....log import say
 from .....registry import Field, Original
 from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine, is_enabled
-from .._discard import discard, holds_sums, keeps_known_sums, parameters_of, shards_gradients
-from ..names import names_in
+from .._discard import discard, holds_sums, in_sums, keeps_known_sums, parameters_of, shards_gradients
+from ..doubtful_reads import doubtful_read
 from ..sums import FOLLOWS_EVERY_CLEAR, SUMS, Sums
 from . import PATCH
 
@@ -24,41 +23,37 @@ class _BackwardCalls:
 
 _CALLS = Field(PATCH.id, _BackwardCalls)
 _WATCHED = Field(PATCH.id, SUMS.of, close=Sums.stop_watching)  # so that the watch ends with this patch
-_HAS_WARNED = Field(PATCH.id, lambda optimizer: False)
 
 
-def _settle(engine: Engine) -> None:
+def _settle(engine: Engine, before_a_pass: bool = True) -> None:
     optimizer = engine.optimizer
     sums = _WATCHED.of(optimizer)
     watch, sums.watch = sums.watch, None
     if watch is None:
         return
-    cleared, possibly = watch.clears_among(parameters_of(optimizer))
-    if possibly and holds_sums(optimizer):
-        dropped = sums.stock_drops_them(optimizer)
-        cleared |= possibly if dropped else set()
-        if not _HAS_WARNED.get(optimizer):
-            _HAS_WARNED.set(optimizer, True)
-            say(
-                f"the script read .grad of {names_in(engine.module, possibly)} between two backward passes, but ZeRO "
-                f"had moved those gradients. The first pass is {'dropped' if dropped else 'kept'}, as without "
-                "ds_gradfix. To drop a pass, call engine.zero_grad(); to keep it, read gradients with "
-                "deepspeed.utils.safe_get_full_grad."
-            )
+    cleared, doubtful = watch.clears_among(
+        parameters_of(optimizer), vars(optimizer).get("immediate_grad_update", False)
+    )
+    # Between micro-batches, where the watch leaves the inner optimizer out, a read alone is taken for no more.
+    is_in_one_micro_batch = before_a_pass and watch.inner_optimizer is not None
+    matters = doubtful and (cleared or is_in_one_micro_batch)
+    if matters and (hidden := in_sums(optimizer, doubtful)):
+        PATCH.acted()
+        raise doubtful_read(engine.module, {param: doubtful[param] for param in hidden})
     # The inner optimizer's zero_grad misses even the gradients that are still in `.grad`.
     missed = [param for param in cleared if param.grad is not None] if watch.cleared_all else []
     if cleared:
-        _report(engine, "a backward pass that the script had cleared was still applied", in_grad=bool(missed))
+        _report(engine, in_grad=bool(missed))
         discard(optimizer, cleared)
     for param in missed:
         param.grad = None
 
 
-def _report(engine: Engine, effect: str, in_grad: bool = False) -> None:
+def _report(engine: Engine, in_grad: bool) -> None:
     optimizer = engine.optimizer
     stock_loses_them = _follows_every_clear(engine) or _WATCHED.of(optimizer).stock_drops_them(optimizer)
     if in_grad or (not stock_loses_them and holds_sums(optimizer)):
-        PATCH.changed_results(effect, on_every_rank=False)
+        PATCH.changed_results("a backward pass that the script had cleared was still applied", on_every_rank=False)
 
 
 def _stop_watching(engine: Engine) -> None:
@@ -128,7 +123,9 @@ def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     if not keeps_known_sums(engine):
         return original(engine, *args, **kwargs)
     goes_on = _follows_every_clear(engine) and not engine.is_gradient_accumulation_boundary()
-    (_settle if _follows_every_clear(engine) else _stop_watching)(engine)
+    if _follows_every_clear(engine):
+        _settle(engine, before_a_pass=False)
+    _stop_watching(engine)
     result = original(engine, *args, **kwargs)
     _stop_watching(engine)
     if goes_on:
@@ -137,10 +134,8 @@ def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
 
 
 def after_load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    """A pass that waits for its step belongs to the weights that a checkpoint replaces."""
+    """A pass that is followed by a load, and then by another pass, belongs to weights that are gone."""
     path, client_state = original(engine, *args, **kwargs)
-    if path is not None and keeps_known_sums(engine) and _WATCHED.of(engine.optimizer).awaits_step:
-        _stop_watching(engine)
-        _report(engine, "a backward pass from before load_checkpoint was applied to the loaded weights")
-        discard(engine.optimizer, set(parameters_of(engine.optimizer)))
+    if path is not None and keeps_known_sums(engine) and (watch := _WATCHED.of(engine.optimizer).watch):
+        watch.cleared_all = True
     return path, client_state

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -22,7 +22,8 @@ from .....views.clear_watch import ClearWatch
 from .....views.engine import Engine
 from .....views.stage3 import Stage3, unreduced_in_leaves
 from .....views.zero import Zero, buckets_of, reduces_in_hooks
-from .._discard import covers_all, discard, keeps_known_sums, parameters_of, shards_gradients
+from .._discard import covers_all, discard, in_sums, keeps_known_sums, parameters_of, shards_gradients
+from ..doubtful_reads import doubtful_read
 from ..names import names_in
 from ..sums import SUMS
 from . import PATCH
@@ -34,11 +35,14 @@ class _Passes:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer)
+        self.engine: Callable[[], Engine | None] = lambda: None
         self.unfinished: ClearWatch | None = None  # since a pass that the engine did not finish
         self.in_own_pass = self.own_pass_failed = self.has_ended = False
         self._is_another_engines = False
         self.left_in_grad = False  # what a failed pass has given BF16_Optimizer, which the next one would wipe
         self._reach: Reach | None = None
+        self._roots: Any = None
+        self._reduces = False
         _followed[:] = [*(passes for passes in _followed if passes.optimizer() is not None), self]
 
     def forget_unfinished(self) -> None:
@@ -50,21 +54,33 @@ class _Passes:
         self.forget_unfinished()
         self.optimizer = lambda: None
 
-    def note_start(self, is_an_engines: bool) -> None:
+    def note_start(self, is_an_engines: bool, roots: Any) -> None:
         """`is_an_engines` says that some engine's `backward` has started the pass."""
-        optimizer, self.has_ended = self.optimizer(), False
+        optimizer, self.has_ended, self._roots = self.optimizer(), False, roots
         self._is_another_engines = is_an_engines and not self.in_own_pass
-        if optimizer is not None and not self.in_own_pass:
-            SUMS.of(optimizer).is_unnoticed = is_an_engines
-            self._reach = None if shards_gradients(optimizer) else Reach(optimizer)
-
-    def note_end(self, failed: bool) -> None:
-        in_own_pass, reach, self.in_own_pass, self._reach = self.in_own_pass, self._reach, False, None
-        optimizer = self.optimizer()
         if optimizer is None:
             return
         sums = SUMS.of(optimizer)
-        sums.is_unnoticed = False
+        if self.in_own_pass:
+            sums.roots = roots if self._reduces else None
+        else:
+            sums.is_unnoticed, sums.is_bare = is_an_engines, not is_an_engines
+            self._reach = None if shards_gradients(optimizer) else Reach(optimizer)
+
+    def note_own_pass(self, engine: Engine) -> None:
+        """Before the pass starts, or as it reaches the engine's output."""
+        self.in_own_pass, self._reduces = True, engine.enable_backward_allreduce
+        sums = SUMS.of(engine.optimizer)
+        sums.is_unnoticed = sums.is_bare = False
+        sums.roots = self._roots if self._reduces else None
+
+    def note_end(self, failed: bool) -> None:
+        in_own_pass, reach, self.in_own_pass, self._reach = self.in_own_pass, self._reach, False, None
+        optimizer, self._roots = self.optimizer(), None
+        if optimizer is None:
+            return
+        sums = SUMS.of(optimizer)
+        sums.is_unnoticed, sums.is_bare, sums.roots = False, False, None
         # An optimizer that has no hooks on its parameters sees another engine's pass begin, but not end.
         was_reached = reach is not None and reach.finish(optimizer) and not self.has_ended
         if self.unfinished is not None or (in_own_pass and not (failed or was_reached or self._is_another_engines)):
@@ -117,7 +133,14 @@ def _empty_stage_1_and_2_buckets(optimizer: Zero) -> None:
     optimizer._release_ipg_buffers()
 
 
-def _wind_up(engine: Engine) -> None:
+def _moved(optimizer: Any, params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those whose gradient may have left `.grad`, in the unfinished pass or before it."""
+    has_reduced = any(getattr(optimizer, "params_already_reduced", [True]))
+    is_apart = has_reduced or getattr(optimizer, "use_grad_accum_attribute", False)
+    return [param for param in params if param.requires_grad] if is_apart else in_sums(optimizer, params)
+
+
+def _wind_up(engine: Engine, before_a_pass: bool) -> None:
     optimizer = engine.optimizer
     passes, is_stage3 = _PASSES.of(optimizer), isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)
     if passes.left_in_grad:
@@ -127,15 +150,19 @@ def _wind_up(engine: Engine) -> None:
     watch, passes.unfinished = passes.unfinished, None
     if watch is None:
         return
-    certain, possible = watch.clears_among(parameters_of(optimizer))
-    if not certain:
+    cleared, doubtful = watch.clears_among(parameters_of(optimizer))
+    moved = {param: doubtful[param] for param in _moved(optimizer, doubtful)}
+    if moved and (cleared or before_a_pass):
+        PATCH.acted()
+        raise doubtful_read(engine.module, moved)
+    if not cleared:
         # ZeRO-1/2 simply carries on with the same pass. Somebody else's has been neither divided nor scaled.
         if is_stage3 and passes.own_pass_failed:
             PATCH.acted()
             optimizer.independent_gradient_partition_epilogue()
         return
     PATCH.acted()
-    cleared = certain | possible
+    cleared |= set(doubtful)  # which have no gradient anywhere
     if not covers_all(optimizer, cleared):
         names = names_in(engine.module, set(parameters_of(optimizer)) - cleared)
         raise GradfixError(
@@ -152,24 +179,31 @@ def _wind_up(engine: Engine) -> None:
     discard(optimizer, cleared)
 
 
+def _wind_up_if_cleared(passes: _Passes, watch: ClearWatch) -> None:
+    """Before a pass that the engine may not notice either, as in a loop that takes Fisher information."""
+    if (engine := passes.engine()) is not None:
+        trained = (param for param in parameters_of(engine.optimizer) if param.requires_grad)
+        if watch.cleared_all or (watch.cleared and {*watch.cleared, *watch.found_absent}.issuperset(map(id, trained))):
+            _wind_up(engine, before_a_pass=True)
+
+
 def note_engine(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
     original(engine, *args, **kwargs)
     if keeps_known_sums(engine):
-        _PASSES.of(engine.optimizer)
+        _PASSES.of(engine.optimizer).engine = weakref.ref(engine)
 
 
 def before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if keeps_known_sums(engine):
-        _wind_up(engine)
-        _PASSES.of(engine.optimizer).in_own_pass = True
-        SUMS.of(engine.optimizer).is_unnoticed = False
+        _wind_up(engine, before_a_pass=True)
+        _PASSES.of(engine.optimizer).note_own_pass(engine)
     return original(engine, *args, **kwargs)
 
 
 def around_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if not keeps_known_sums(engine):
         return original(engine, *args, **kwargs)
-    _wind_up(engine)
+    _wind_up(engine, before_a_pass=False)
     result = original(engine, *args, **kwargs)
     _PASSES.of(engine.optimizer).in_own_pass = False  # a step that reduces runs a prologue, and no pass ends it
     return result
@@ -203,16 +237,19 @@ def _is_in_a_module() -> bool:
     return len(stack) > 1  # the model itself stays at the bottom
 
 
-def around_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+def around_backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """In place of `torch.autograd.backward`, which every kind of pass goes through."""
     if not _followed or torch._C._current_graph_task_id() != -1:  # as in a reentrant checkpoint
-        return original(*args, **kwargs)
+        return original(tensors, *args, **kwargs)
     is_an_engines = len(_followed) > 1 and any(passes.in_own_pass for passes in _followed)
+    roots = tensors if isinstance(tensors, (torch.Tensor, list, tuple)) else None  # an iterator can be read only once
     for passes in _followed:
-        passes.note_start(is_an_engines)
+        if passes.unfinished is not None:
+            _wind_up_if_cleared(passes, passes.unfinished)
+        passes.note_start(is_an_engines, roots)
     failed = True
     try:
-        result = original(*args, **kwargs)
+        result = original(tensors, *args, **kwargs)
         failed = False
         return result
     finally:
