@@ -263,16 +263,16 @@ def clear_where_present(engine):
             parameter.grad = None
 
 
-@pytest.mark.parametrize(("between", "verdict"), [(log_by_hand, "match"), (clear_where_present, "mismatch")])
-def test_a_clear_that_zero3_hides_from_the_script_is_told_from_logging(between, verdict):
+@pytest.mark.parametrize("between", [log_by_hand, clear_where_present])
+def test_a_read_that_may_be_a_clear_hidden_by_zero3_gets_no_verdict(between):
     def work():
         check = ds_gradfix.check(engine := engine_for({**zero(3), "gradient_accumulation_steps": 1}))
         engine.backward(loss_of(engine))
         between(engine)
         train(engine, 1)
-        return check.verdict
+        return check.verdict, "reads .grad between two backward passes" in check.reason
 
-    assert run(work, ranks=1, plugin=STOCK) == verdict
+    assert run(work, ranks=1, plugin=STOCK) == ("not checked", True)
 
 
 def test_queries_and_clipping_by_hand_are_plain_pytorch():

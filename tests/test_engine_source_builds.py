@@ -46,6 +46,8 @@ def test_fixed_code_under_an_affected_number(patch):
     if not may_hold(f">={patch.fixed_in}", installed_version(DEEPSPEED)):
         pytest.skip("the installed release does not hold the fix")
     number = patch.affected.split(",")[0].lstrip(">=") if patch.affected[0] in ">=" else "0.15.0"
+    if may_hold(patch.affected, "0.20.3"):  # a patch that it requires may be needless under an old number
+        number = "0.20.3"
     fixture = next(fixture for fixture in FIXTURES.values() if fixture.proves == patch.id)
 
     def renumber():

@@ -24,6 +24,7 @@ class Engine(Protocol):
     expert_data_parallel_group: dict[str, torch.distributed.ProcessGroup]
     pipeline_parallelism: bool
     micro_steps: int
+    global_steps: int
     enable_backward_allreduce: bool
     _is_gradient_accumulation_boundary: bool | None  # as the script has set it
     communication_data_type: torch.dtype
@@ -62,6 +63,7 @@ class Engine(Protocol):
 class OutputHookManager(Protocol):
     """From 0.18.3: holds the hooks on the outputs of one forward pass."""
 
+    hook_handles: list[Any]
     preprocess_done: bool
     preprocess_once_fn: Callable[[], None]
     preprocess_per_tensor_fn: Callable[[torch.Tensor], torch.Tensor] | None

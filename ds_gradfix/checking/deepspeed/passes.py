@@ -90,6 +90,7 @@ class EnginePasses:
     def _pass(self, loss: Loss, wanted: float, engine: Any = None) -> Iterator[None]:
         with self._script.waiting():
             with self._ledger.doubts:
+                self._script.before_pass()
                 self._ledger.produced.book()  # what arrived unseen has been doubted, and is not this pass's
                 self._ledger.produced.follow_parameters()
                 self._divisions.begin_pass(loss.roots)

@@ -26,6 +26,7 @@ class Script:
         self._depth = 0
         self._watch: ClearWatch | None = None
         self._is_installed = False
+        self._may_have_cleared = False  # it has read an emptied `.grad` in this micro-batch
 
     def install(self, edits: Edits, at_step_start: bool) -> None:
         engine, parameters = self._engine, self._ledger.samples.parameters
@@ -80,10 +81,18 @@ class Script:
             return
         watch.close()
         cleared = samples.index_of.keys() if watch.cleared_all else watch.cleared & samples.index_of.keys()
+        self._may_have_cleared |= bool((watch.found_absent.keys() & samples.index_of.keys()) - cleared)
         if cleared and self._ledger.produced.arrivals:
             self._ledger.produced.drop(samples.spread([id(each) in cleared for each in samples.parameters]) > 0)
         if (edited := self._stored.come_back(touched=bool(cleared or watch.found_present))) is not None:
             self._ledger.edited |= edited
+
+    def before_pass(self) -> None:
+        produced, engine = self._ledger.produced, self._engine
+        is_emptied = engine.zero_optimization_stage() > (0 if engine.is_gradient_accumulation_boundary() else 1)
+        if self._may_have_cleared and produced.has_open and is_emptied:
+            self._ledger.doubts.add("the script reads .grad between two backward passes, and may mean to clear it")
+        self._may_have_cleared = False
 
     def after_pass(self) -> None:
         """Where no `step` will mark the end of a micro-batch, the pass does."""

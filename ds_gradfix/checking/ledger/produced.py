@@ -60,7 +60,7 @@ class Produced:
     def reset(self) -> None:
         self._pages.zero_()
         self.dropped_overflow.zero_()
-        self._has_open = False
+        self.has_open = False
         self.arrivals: collections.Counter[int] = collections.Counter()
         self._indices.clear()
         self._values.clear()
@@ -101,16 +101,16 @@ class Produced:
         if shares is not None:
             terms = terms / self._samples.spread(shares.factors)[slots]
             self._open[MISWEIGHTED].index_add_(0, slots, terms.abs() * self._samples.spread(shares.errors)[slots])
-        self._has_open = True
+        self.has_open = True
         self._open[SUM].index_add_(0, slots, terms)
         self._open[SQUARES].index_add_(0, slots, terms.square())
 
     def commit(self) -> None:
         """The script has handed the micro-batches so far to the engine, with a `step` that updates nothing yet."""
-        if self._has_open:
+        if self.has_open:
             self._committed += self._open
             self._open.zero_()
-            self._has_open = False
+            self.has_open = False
 
     def clear(self, slots: torch.Tensor) -> None:
         """The gradients are gone where `slots` is true."""
@@ -125,7 +125,7 @@ class Produced:
         self.dropped_overflow |= (slots & ~self._open[SUM].isfinite()).any()
         optional = self._committed[OPTIONAL] + self._committed[SUM].masked_fill(~slots, 0)
         self.clear(slots)
-        if not self._has_open:
+        if not self.has_open:
             self._committed[OPTIONAL] = optional
 
     def rescale(self, factor: torch.Tensor | float) -> None:

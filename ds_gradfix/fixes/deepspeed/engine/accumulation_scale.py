@@ -9,8 +9,8 @@ from ....views.engine import Engine
 from . import seams
 from .losses import divided, has_graph
 from .output_hooks import MUTABLE_HOOKS
-from .output_hooks.division import Division
-from .output_hooks.graph import reach_of
+from .output_hooks.division import Division, accumulating
+from .output_hooks.graph import hooks_divide_each_once, reach_of
 from .output_hooks.miscount import report_miscount
 
 
@@ -24,15 +24,20 @@ def _divide_once(
     original: Original, engine: Engine, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
 ) -> Any:
     steps = engine.gradient_accumulation_steps()
-    if steps == 1 or not has_graph(loss):
+    if (steps == 1 and not accumulating) or not has_graph(loss):
         return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
     if not scale_wrt_gas:
         with Division((engine,), steps) as division:
             result = original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=False)
-        if division.muted and _IGNORES_OPTION.of(engine):
+        if division.muted and steps > 1 and _IGNORES_OPTION.of(engine):
             PATCH.changed_results(f"despite scale_wrt_gas=False, gradients were {steps} times too small")
         return result.to(loss.dtype)
     reach = reach_of([loss])
+    others = {mark.engine for mark in reach.hooks} - {engine}
+    if others:
+        return _through_other_engines(original, engine, loss, retain_graph, others)
+    if steps == 1:
+        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
     if not reach.leaves and reach.hooks_should_divide():
         with Division((engine,), steps, reach.hooks) as division:
             result = original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
@@ -41,6 +46,19 @@ def _divide_once(
             result = _without_division(original, engine, divided(loss, steps), retain_graph).to(loss.dtype)
     report_miscount(PATCH, reach, division)
     return result
+
+
+def _through_other_engines(
+    original: Original, engine: Engine, loss: Any, retain_graph: bool, others: set[Engine]
+) -> Any:
+    """As an actor's loss goes through its critic. The hooks of each divide all that lies beneath them."""
+    engine._scale_wrt_gas = True
+    if hooks_divide_each_once([loss], {engine, *others}):
+        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
+    PATCH.changed_results("gradients that pass through a second engine were not divided by the accumulation steps once")
+    steps = engine.gradient_accumulation_steps()
+    with Division((engine,), steps):
+        return _without_division(original, engine, divided(loss, steps), retain_graph).to(loss.dtype)
 
 
 def _without_division(original: Original, engine: Engine, root: Any, retain_graph: bool) -> Any:

@@ -22,6 +22,9 @@ def after_one_prologue(engine: Engine, backward: Callable[..., Any], *args: Any,
         return backward(*args, **kwargs)
     engine._backward_prologue()
     prologue.is_done, prologue.repeats_skipped = True, 0
+    # The caller ends this pass. A gradient's hook would queue a callback for that, which compiled autograd refuses.
+    if (hooks := vars(engine.optimizer).get("_backward_hook_state")) is not None:
+        hooks.post_backward_callback_queued = True
     try:
         return backward(*args, **kwargs)
     except BaseException:

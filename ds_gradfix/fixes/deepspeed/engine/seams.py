@@ -59,7 +59,9 @@ REDUCE = Seam(
     f"{ENGINE}.allreduce_gradients", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward")
 )
 REDUCE_IN_BUCKETS = Seam(f"{ENGINE}.buffered_allreduce_fallback")
-STEP = Seam(f"{ENGINE}.step", order=(*_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward"))
+STEP = Seam(
+    f"{ENGINE}.step", order=("engine-lifetime", *_SETTLE_LAST_PASS, "engine-direct-backward", "zero-joint-backward")
+)
 TAKE_STEP = Seam(
     f"{ENGINE}._take_model_step",
     order=(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from .....registry import Handler, Patch, lazy_module
+from ...zero.sums import KNOWN_SUMS
 from .. import seams
 from ..output_hooks import MUTABLE_HOOKS
 from ..prologue import SINGLE_PROLOGUE
 
-_handlers, _passes, _unaided = (lazy_module(f"{__name__}.{name}") for name in ("handlers", "passes", "unaided"))
+_handlers, _bare = (lazy_module(f"{__name__}.{name}") for name in ("handlers", "bare"))
 
 
 def _probe() -> None:
@@ -31,10 +32,10 @@ PATCH = Patch(
         Handler(seams.INIT, _handlers.note_engine),
         Handler(seams.HOOK_OUTPUTS, _handlers.note_forward),
         Handler(seams.AUTOGRAD_BACKWARD, _handlers.backward),
-        Handler(seams.BACKWARD, _unaided.before_own_pass),
+        Handler(seams.BACKWARD, _bare.before_own_pass),
         Handler(seams.PROLOGUE, _handlers.let_another_engines_pass_through),
-        Handler(seams.REDUCE, _passes.note_reduction),
-        Handler(seams.STEP, _passes.reduce_before_step),
+        Handler(seams.REDUCE, _bare.note_end_of_pass),
+        Handler(seams.STEP, _bare.before_step),
     ),
-    shares=(MUTABLE_HOOKS, SINGLE_PROLOGUE),
+    shares=(MUTABLE_HOOKS, SINGLE_PROLOGUE, KNOWN_SUMS),
 )

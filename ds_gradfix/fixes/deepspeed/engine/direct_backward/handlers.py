@@ -8,14 +8,17 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from .....containers import found_in
 from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.engine import Engine, OutputHookManager, engine_of
+from .....views.graph import as_list
 from ..output_hooks.division import Division
-from ..output_hooks.graph import Reach, reach_of
+from ..output_hooks.graph import Reach, mark_unhooked, reach_of
 from ..output_hooks.miscount import report_miscount
 from . import PATCH
-from .passes import as_engine_backward, can_wait
+from .bare import forget_bare_pass, is_engines_own, keep_local, note_bare_pass
+from .passes import as_engine_backward
 from .unaided import UNAIDED
 
 
@@ -41,51 +44,68 @@ def note_engine(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
 
 
 def note_forward(original: Original, manager: OutputHookManager, outputs: Any) -> Any:
-    engine = engine_of(manager)
+    engine, result = engine_of(manager), original(manager, outputs)
     if engine is not None and torch.is_grad_enabled():
         _KNOWN.of(engine).forward_step = engine.micro_steps
-    return original(manager, outputs)
+        if not manager.hook_handles:
+            for tensor in found_in(outputs, torch.Tensor) or found_in(getattr(outputs, "__dict__", None), torch.Tensor):
+                if tensor.grad_fn is not None:
+                    mark_unhooked(engine, tensor)
+    return result
 
 
 def backward(original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
     """In place of `torch.autograd.backward`. A pass that reaches no engine goes through unchanged."""
     if not _may_be_direct():
         return original(tensors, grad_tensors, *args, **kwargs)
-    roots = _as_list(tensors)
-    reach = reach_of(root for root in roots if hasattr(root, "output_nr"))  # torch reports the others
-    bypassed = _engines_bypassed(reach)
+    roots = as_list(tensors)
+    reach = reach_of(roots)
     hooked = [mark.engine for mark in reach.hooks if not mark.engine.pipeline_parallelism]
-    engines = list(dict.fromkeys(hooked + bypassed))
-    inputs = kwargs.get("inputs")
-    if inputs is not None:
-        kwargs["inputs"] = _as_list(inputs.values() if isinstance(inputs, dict) else inputs)
-        leaves = set(map(id, kwargs["inputs"]))
-        engines = [engine for engine in engines if not leaves.isdisjoint(map(id, engine.module.parameters()))]
-    for engine in [each for each in engines if each not in hooked and not each._support_torch_style_backward]:
-        UNAIDED.of(engine)
-        engines.remove(engine)
-        bypassed.remove(engine)
-    if not engines:
-        return original(roots, grad_tensors, *args, **kwargs)
+    bypassed = _engines_bypassed(reach)
+    if (inputs := kwargs.get("inputs")) is not None:
+        kwargs["inputs"] = as_list(inputs.values() if isinstance(inputs, dict) else inputs)
+        hooked, bypassed = (_holding_any(engines, kwargs["inputs"]) for engines in (hooked, bypassed))
+    unhooked = [engine for engine in bypassed if engine not in hooked]
+    for engine in unhooked:
+        if not engine._support_torch_style_backward and _KNOWN.of(engine).forward_step == engine.micro_steps:
+            UNAIDED.of(engine)
+    aided = [engine for engine in unhooked if engine._support_torch_style_backward]
+    bare = [engine for engine in aided if not (engine in reach.unhooked or is_engines_own(engine))]
+    engines = list(dict.fromkeys([*hooked, *(engine for engine in aided if engine not in bare)]))
 
+    def run(divisor: int) -> int:
+        gradients = grad_tensors if divisor == 1 else _divided_gradients(roots, grad_tensors, divisor)
+        original(roots, gradients, *args, **kwargs)
+        return divisor
+
+    for engine in bare:
+        keep_local(engine)
+    divided_by = _run_as_own(engines, reach, bypassed, run) if engines else run(1)
+    for engine in bare:
+        note_bare_pass(engine, divided_by)
+    return None
+
+
+def _run_as_own(engines: list[Engine], reach: Reach, bypassed: list[Engine], run: Callable[[int], Any]) -> int:
+    """`run` takes what to divide the loss by, and that is returned too."""
+    for engine in engines:
+        forget_bare_pass(engine)
     all_steps = {engine.gradient_accumulation_steps() for engine in engines}
     steps = max(all_steps)
-    division = Division(engines, steps, reach.hooks)
-    if steps > 1 and (bypassed or not reach.hooks_should_divide()):
-        if len(all_steps) > 1:
-            raise GradfixError(
-                f"this backward pass reaches engines whose gradient_accumulation_steps differ ({sorted(all_steps)}), "
-                "and cannot divide each gradient once: give them the same value, or run one backward pass for each"
-            )
-        division, grad_tensors = Division(engines, steps), _divided_gradients(roots, grad_tensors, steps)
-    run = functools.partial(original, roots, grad_tensors, *args, **kwargs)
-    with division:
-        as_engine_backward(engines, run, [each for each in bypassed if each not in hooked and can_wait(each)])
-    if any(engine not in hooked and not can_wait(engine) for engine in bypassed):
+    divides_loss = steps > 1 and (any(engine in bypassed for engine in engines) or not reach.hooks_should_divide())
+    if divides_loss and len(all_steps) > 1:
+        raise GradfixError(
+            f"this backward pass reaches engines whose gradient_accumulation_steps differ ({sorted(all_steps)}), "
+            "and cannot divide each gradient once: give them the same value, or run one backward pass for each"
+        )
+    divisor = steps if divides_loss else 1
+    with Division(engines, steps, () if divides_loss else reach.hooks, alike_only=True) as division:
+        as_engine_backward(engines, functools.partial(run, divisor))
+    if set(engines) - {mark.engine for mark in reach.hooks}:
         PATCH.changed_results("a backward pass that met none of the engine's outputs was not reduced")
-    elif steps > 1:
+    elif steps > 1 and (divides_loss or not reach.leaves):
         report_miscount(PATCH, reach, division)
-    return None
+    return divisor
 
 
 def let_another_engines_pass_through(original: Original, engine: Engine) -> Any:
@@ -112,8 +132,9 @@ def _may_be_direct() -> bool:
     return found and torch._C._current_graph_task_id() == -1
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [value] if isinstance(value, torch.Tensor) or hasattr(value, "node") else list(value)
+def _holding_any(engines: list[Engine], tensors: list[Any]) -> list[Engine]:
+    chosen = set(map(id, tensors))
+    return [engine for engine in engines if not chosen.isdisjoint(map(id, engine.module.parameters()))]
 
 
 def _engines_bypassed(reach: Reach) -> list[Engine]:
@@ -121,11 +142,7 @@ def _engines_bypassed(reach: Reach) -> list[Engine]:
     leaves, owners = set(map(id, reach.leaves)), []
     for known in _known[::-1]:
         engine = known.engine()
-        if engine is None or not leaves:
-            continue
-        # Without ZeRO, or in evaluation, calling the bare module is ordinary PyTorch and none of the engine's business.
-        training = engine._support_torch_style_backward and engine.module.training
-        if engine.pipeline_parallelism or not (training or known.forward_step == engine.micro_steps):
+        if engine is None or not leaves or engine.pipeline_parallelism:
             continue
         owned = leaves.intersection(map(id, engine.module.parameters()))
         if owned:
@@ -140,5 +157,5 @@ def _divided_gradients(roots: Sequence[Any], grad_tensors: Any, steps: int) -> l
             given = torch.ones_like(root)
         return None if given is None else given / steps
 
-    gradients = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
+    gradients = [None] * len(roots) if grad_tensors is None else as_list(grad_tensors)
     return [*map(divided, roots, gradients), *gradients[len(roots) :]]

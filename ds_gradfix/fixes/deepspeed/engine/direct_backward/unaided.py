@@ -6,10 +6,8 @@ on, since the script may clear the pass first.
 
 from __future__ import annotations
 
-from typing import Any
-
 from .....errors import GradfixError
-from .....registry import Field, Original
+from .....registry import Field
 from .....views.engine import Engine, is_enabled
 from . import PATCH
 
@@ -37,8 +35,3 @@ def refuse_if_kept(engine: Engine, will_reduce: bool) -> None:
 def _scales_losses(engine: Engine) -> bool:
     has_autocast_scaler = vars(engine).get("torch_autocast_z0_gradscaler") is not None
     return engine.fp16_enabled() or is_enabled(engine, "amp_enabled", False) or has_autocast_scaler
-
-
-def before_own_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    refuse_if_kept(engine, will_reduce=True)
-    return original(engine, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Container
 
 from .....registry import Original
@@ -10,13 +11,17 @@ from .graph import Mark
 
 # Not thread-local: on a GPU, autograd calls the hooks from threads of its own.
 _in_force: list[Division] = []
+# The engines that have put a dividing hook on an output.
+accumulating: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 
 class Division:
-    """While entered, of the hooks that would divide by `steps`, only those in `hooks` do."""
+    """While entered, only the hooks in `hooks` divide. With `alike_only`, so do those that have other `steps`."""
 
-    def __init__(self, engines: Container[Engine], steps: int, hooks: Container[Mark] = ()) -> None:
-        self.engines, self.steps, self.hooks = engines, steps, hooks
+    def __init__(
+        self, engines: Container[Engine], steps: int, hooks: Container[Mark] = (), alike_only: bool = False
+    ) -> None:
+        self.engines, self.steps, self.hooks, self.alike_only = engines, steps, hooks, alike_only
         self.muted: set[Mark] = set()  # the others that the pass has met
 
     def __enter__(self) -> Division:
@@ -36,7 +41,8 @@ def _mutes(mark: Mark) -> bool:
     for candidate in divisions:
         if mark.engine in candidate.engines:
             division = candidate
-    if mark in division.hooks or mark.engine.gradient_accumulation_steps() != division.steps:
+    steps = mark.engine.gradient_accumulation_steps()
+    if mark in division.hooks or steps == 1 or (division.alike_only and steps != division.steps):
         return False
     division.muted.add(mark)
     return True
@@ -47,6 +53,8 @@ def make_mutable_hook(original: Original, manager: OutputHookManager, tensor: An
     if engine is None:
         return hook
     mark = Mark(engine, tensor)
+    if id(engine) not in accumulating and engine.gradient_accumulation_steps() > 1:
+        accumulating[id(engine)] = engine
 
     def mutable_hook(grad: Any) -> Any:
         if grad is None or not _mutes(mark):

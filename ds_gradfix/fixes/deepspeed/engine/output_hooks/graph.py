@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Iterable, NamedTuple
 
 from .....views.engine import Engine
+from .....views.graph import edges_from, module_recomputed_by
 
-_MARKS = "ds_gradfix.output_hooks"
+_MARKS, _UNHOOKED = "ds_gradfix.output_hooks", "ds_gradfix.unhooked_output"
 # These run a backward pass of their own, which may reach parameters that the graph does not show.
 _REENTRANT = ("Checkpoint", "Tiled")
 
@@ -21,12 +22,18 @@ class Mark:
         output.grad_fn.metadata.setdefault(_MARKS, {}).setdefault(output.output_nr, self)
 
 
+def mark_unhooked(engine: Engine, output: Any) -> None:
+    """For an output in which DeepSpeed has not found it, such as a dataclass."""
+    output.grad_fn.metadata[_UNHOOKED] = engine
+
+
 class Reach(NamedTuple):
     """What a gradient meets on its way down from the roots, up to the first hook on each path."""
 
     hooks: dict[Mark, Any]  # each with its node
     leaves: list[Any]
     reentrant: bool
+    unhooked: list[Engine]  # whose outputs it has passed, though they have no hook
 
     def bypasses_hooks(self) -> bool:
         """Whether a parameter gets gradient that has passed no hook. An input that requires a gradient is none."""
@@ -67,36 +74,54 @@ def _divides_exactly(engine: Engine) -> bool:
     return steps & (steps - 1) == 0 and not (engine.fp16_enabled() or engine.torch_autocast_enabled())
 
 
-def _parameters_recomputed_by(node: Any) -> Iterable[Any]:
-    """Known if a checkpoint was given a module or its method."""
-    import torch
+def _leaves_at(node: Any) -> Iterable[Any]:
+    if not hasattr(node, "_forward_cls"):
+        return (node.variable,) if hasattr(node, "variable") else ()
+    module = module_recomputed_by(node)
+    return () if module is None else module.parameters()
 
-    function = getattr(node, "run_function", None)
-    function = getattr(function, "func", function)
-    owner = getattr(function, "__self__", function)
-    return owner.parameters() if isinstance(owner, torch.nn.Module) else ()
+
+def hooks_divide_each_once(roots: Iterable[Any], engines: Iterable[Engine]) -> bool:
+    """Whether the hooks, left alone, give each of these engines its own division. It visits the whole graph."""
+    wanted = {id(p): engine.gradient_accumulation_steps() for engine in engines for p in engine.module.parameters()}
+    paths, seen = [(node, number, 1) for node, number in edges_from(roots)], set()
+    while paths:
+        node, number, divisor = paths.pop()
+        if node is None:
+            continue
+        if (mark := node.metadata.get(_MARKS, {}).get(number)) is not None:
+            if divisor != 1:
+                return False
+            divisor = mark.engine.gradient_accumulation_steps() if getattr(mark.engine, "_scale_wrt_gas", True) else 1
+        if (node, divisor) not in seen:
+            seen.add((node, divisor))
+            paths += [(below, output, divisor) for below, output in node.next_functions]
+            if any(wanted.get(id(leaf), divisor) != divisor for leaf in _leaves_at(node)):
+                return False
+    return True
 
 
 def reach_of(roots: Iterable[Any]) -> Reach:
     """Visits only what lies between the roots and the model's outputs, unless a path goes round them."""
     leaves: list[Any] = []
-    hooks, reentrant, seen = {}, False, set()
-    edges = [(root.node if hasattr(root, "node") else root.grad_fn, root.output_nr) for root in roots]
+    hooks, reentrant, unhooked, seen = {}, False, [], set()
+    edges = edges_from(roots)
     while edges:
         node, number = edges.pop()
         if node is None:
             continue
-        marks = node.metadata.get(_MARKS)
-        if marks and number in marks:
-            hooks[marks[number]] = node
+        notes = node.metadata
+        if _MARKS in notes and number in notes[_MARKS]:
+            hooks[notes[_MARKS][number]] = node
         elif node not in seen:
             seen.add(node)
             below = node.next_functions
             edges += below
-            if hasattr(node, "_forward_cls"):
-                if any(word in type(node).__name__ for word in _REENTRANT):
-                    reentrant = True
-                    leaves += _parameters_recomputed_by(node)
-            elif not below and hasattr(node, "variable"):
-                leaves.append(node.variable)
-    return Reach(hooks, leaves, reentrant)
+            if _UNHOOKED in notes:
+                unhooked.append(notes[_UNHOOKED])
+            if hasattr(node, "_forward_cls") and any(word in type(node).__name__ for word in _REENTRANT):
+                reentrant = True
+                leaves += _leaves_at(node)
+            elif not below:
+                leaves += _leaves_at(node)
+    return Reach(hooks, leaves, reentrant, unhooked)
