@@ -107,11 +107,12 @@ def collectives_by_step(config, device):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_after_the_first_step_the_collectives_are_those_of_stock(stage):
+def test_after_the_first_step_the_collectives_are_those_of_stock_and_one_number(stage):
     require(DEEPSPEED)
     work = functools.partial(collectives_by_step, zero(stage))
     stock, patched = (on_ranks(DEEPSPEED, work, 2, plugin)[0] for plugin in (STOCK, PATCHED))
-    assert stock[1] and patched[1:] == stock[1:]
+    has_anyone_written_weights = collections.Counter({("gloo:all_reduce", "[[]]"): 1})
+    assert stock[1] and patched[1:] == [step + has_anyone_written_weights for step in stock[1:]]
 
 
 @pytest.mark.parametrize("config", ["zero1_overlap_offload", "zero2_overlap", "zero2_offload_clipped"])

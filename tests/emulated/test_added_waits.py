@@ -1,4 +1,4 @@
-"""Jobs in which a patch could add a race, a host wait or a need for gloo."""
+"""Jobs in which a patch could add a race, a host wait or a need for sockets between the hosts."""
 
 import functools
 import socket
@@ -11,7 +11,8 @@ from torch import nn
 
 from ds_gradfix.boundary.slices import Slices
 from ds_gradfix.fixes import DEEPSPEED, MEGATRON
-from ds_gradfix.peers import gloo, routes
+from ds_gradfix.peers import routes
+from ds_gradfix.peers.meeting import Meeting
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of, is_installed
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, start_engine, zero
@@ -102,40 +103,40 @@ def _unreachable(*args):
     raise socket.timeout("timed out")
 
 
-@pytest.mark.parametrize("has_gloo", [True, False])
-def test_tensor_parallel_ranks_learn_each_others_lengths(has_gloo):
+@pytest.mark.parametrize("can_connect", [True, False])
+def test_tensor_parallel_ranks_learn_each_others_lengths(can_connect):
     def work(device):
         from ds_gradfix.fixes.tensor_parallel.gradients.peers import lengths_on_all_ranks
 
-        if not has_gloo:
+        if not can_connect:
             routes.knock = _unreachable
         return lengths_on_all_ranks(3 + dist.get_rank(), device), sum(take_findings().host_waits.values())
 
-    assert run_emulated_ranks(work, 2) == [([3, 4], 0 if has_gloo else 1)] * 2
+    assert run_emulated_ranks(work, 2) == [([3, 4], 0 if can_connect else 1)] * 2
 
 
 @pytest.mark.parametrize(
     ("framework", "name"),
     [(DEEPSPEED, "pipeline_tied_on_one_stage"), (MEGATRON, "gpt_frozen_tied")],
 )
-def test_a_job_gives_the_same_bits_where_gloo_cannot_connect(framework, name):
+def test_a_job_gives_the_same_bits_where_the_hosts_cannot_connect(framework, name):
     if not is_installed(framework.module):
         pytest.skip(f"{framework.name} is not installed")
     fixture = next(each for each in fixtures_of(framework) if each.name == name)
 
-    def work(has_gloo, device):
-        connect, groups = gloo.connect, []
-        gloo.connect = lambda *args, **options: groups.append(connect(*args, **options)) or groups[-1]
-        if not has_gloo and dist.get_rank() == 1:
+    def work(can_connect, device):
+        find, ways = Meeting.first_way_that_works, []
+        Meeting.first_way_that_works = lambda meeting: ways.append(find(meeting)) or ways[-1]
+        if not can_connect and dist.get_rank() == 1:
             routes.knock = _unreachable  # a stand-in for a firewall
         result = compare(fixture.run(device))
-        assert {bool(each.groups) for each in groups} == {has_gloo}
+        assert set(map(bool, ways)) == {can_connect}
         assert result.error <= fixture.tolerance
         waits = [place for place in take_findings().host_waits if "hosts.py" in place or "in_band.py" in place]
-        assert bool(waits) != has_gloo, waits
+        assert bool(waits) != can_connect, waits
         return result.digest
 
-    with_gloo, without = (
+    connected, without = (
         on_emulated_ranks(framework, functools.partial(work, each), fixture.ranks) for each in (True, False)
     )
-    assert without == with_gloo
+    assert without == connected

@@ -6,7 +6,7 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
-from ....registry import Field, Handler, Original, Patch, Target
+from ....registry import Edits, Field, Handler, Original, Patch, Target
 from ....views.stage3 import Stage3
 from . import seams
 from .outputs import entries_in
@@ -58,6 +58,14 @@ def _watch_outputs(original: Original, optimizer: Stage3, *args: Any, **kwargs: 
     _WATCH.of(optimizer)
 
 
+def _define_flag(edits: Edits) -> None:
+    """0.14.4 reads it before it warns of such an object, and has never set it."""
+    from deepspeed.runtime.zero import utils
+
+    if not hasattr(utils, "warned"):
+        edits.set(utils, "warned", False)
+
+
 PATCH = Patch(
     id="zero-stage3-object-outputs",
     fault="ZeRO-3 crashes in the backward of a module that has weights and returns a dataclass or another object",
@@ -66,6 +74,7 @@ PATCH = Patch(
     only_if="a module returns tensors in anything but a tuple, a list or a dict",
     protocol=1,
     probe=_probe,
+    install=_define_flag,
     handlers=(Handler(seams.INIT, _watch_outputs),),
 )
 _WATCH = Field(PATCH.id, _Watch, close=_Watch.close)

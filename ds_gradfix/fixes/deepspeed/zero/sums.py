@@ -17,13 +17,19 @@ class Sums:
     def __init__(self, optimizer: Any) -> None:
         self.watch: ClearWatch | None = None  # since the last pass, until its step
         self.awaits_step = False  # whether a clear would drop what the last finished pass has added
-        self.is_unnoticed = False  # another engine's pass is running, and this one's engine has not seen it begin
-        # Whether unpatched DeepSpeed would lose the last pass when another starts. It settles a clear that is in doubt.
+        self.roots: Any = None  # of the running pass, if its end will be the end of this optimizer's
+        self.is_bare = False  # a pass that no engine has started is running, and this one's engine has not seen it
+        self.is_unnoticed = False  # a pass that the engine has not seen begin is running, and leaves `.grad` as it is
+        # Whether unpatched DeepSpeed would lose the last pass when another starts. For the log.
         self.stock_drops_them: Callable[[Any], bool] = lambda optimizer: False
         self.on_lost_pass: list[Callable[[], None]] = []  # for records that follow a pass from gradient to gradient
         self.before_discard: Callable[[], None] = lambda: None  # it may wait until the peers get this far
         # Tells whoever orders the gradients that these come at the end of each pass. All ranks must call it alike.
         self.expect_last: Callable[[AbstractSet[int]], None] = lambda numbers: None
+
+    def keep_pass_in_grad(self) -> None:
+        """Until the end of the running pass, if that is followed."""
+        self.is_unnoticed |= self.is_bare
 
     def stop_watching(self) -> None:
         if self.watch is not None:

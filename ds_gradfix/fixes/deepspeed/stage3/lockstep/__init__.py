@@ -24,7 +24,7 @@ PATCH = Patch(
     configs=({"zero_stage": (3,)},),
     only_if="the modules that run depend on the data; the patch then gives an error. To train such a job, "
     "enable zero-stage3-diverging-ranks",
-    protocol=2,
+    protocol=3,
     probe=_probe,
     handlers=(
         Handler(seams.INIT, _handlers.join_peers),

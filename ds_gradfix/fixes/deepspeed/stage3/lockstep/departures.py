@@ -10,15 +10,10 @@ import threading
 import weakref
 from typing import Any, Sequence
 
-import torch.distributed as dist
-
 from .....peers.agreement import Agreement
+from .....peers.job import job_store
 
 _SECONDS_A_LOOK, _MOST_LOOKS_SKIPPED = 0.5, 16
-
-
-def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()
 
 
 class Departures:
@@ -29,7 +24,7 @@ class Departures:
         self.confirmed = 0  # of those, how many all ranks are known to have started
         self._patch_id, self._ranks, self._joined = patch_id, ranks, 0
         self._key = f"ds_gradfix/{patch_id}/{hash(tuple(ranks))}/latest departure"
-        _store().set(self._key, "0 0")
+        job_store().set(self._key, "0 0")
         stop = threading.Event()
         thread = threading.Thread(target=_answer_while_stalled, args=(weakref.ref(self), stop), daemon=True)
         thread.name = "ds_gradfix lockstep"
@@ -40,11 +35,11 @@ class Departures:
         """Whether every rank leaves the order with this same statement."""
         self._joined += 1
         agreement = Agreement(self._patch_id, statement, self._ranks)
-        _store().set(self._key, f"{self._joined} {self.collectives}")
-        return set(agreement.wait(f"run {statement}", group).statements().values()) == {statement}
+        job_store().set(self._key, f"{self._joined} {self.collectives}")
+        return agreement.wait(f"run {statement}", group).is_unanimous()
 
     def answer_if_passed(self) -> None:
-        number, collectives = map(int, _store().get(self._key).split())
+        number, collectives = map(int, job_store().get(self._key).split())
         if number > self._joined and collectives < self.collectives:
             self._joined = number
             Agreement(self._patch_id, "the recorded order", self._ranks)

@@ -96,5 +96,5 @@ def before_module(original: Original, coordinator: Coordinator, sub_module: torc
         position = coordinator._PartitionedParameterCoordinator__step_id
         recorded = coordinator._PartitionedParameterCoordinator__submodule_order
         if position >= len(recorded) or recorded[position] is not sub_module:
-            member.lockstep.confirm_departure(sub_module, position, recorded, member.group)
+            member.lockstep.note_departure(sub_module, position, recorded)
     return original(coordinator, sub_module)

@@ -58,23 +58,30 @@ class Lockstep:
         self.names: dict[int, str] = {}
         self._ranks, self._departures = ranks, Departures(PATCH.id, ranks)
         self._journal: list[Entry] = []
+        self._departure: tuple[str, int, str] | None = None  # the module, its position, and the one that was recorded
         self._digest = 0  # tuples of integers hash alike in every process
         self._checks_left, self._lone_gathers_left = _CHECKS_PER_JOB, _LONE_GATHERS_PER_JOB
 
-    def confirm_departure(self, module: torch.nn.Module, position: int, recorded: Sequence[Any], group: Any) -> None:
-        if self._checks_left <= 0:
+    def note_departure(self, module: torch.nn.Module, position: int, recorded: Sequence[Any]) -> None:
+        """The peers hear of it only with the next collective: one rank alone may call modules that need none."""
+        before = _describe_module(recorded[position]) if position < len(recorded) else "nothing"
+        self._departure = self._departure or (_describe_module(module), position, before)
+
+    def _confirm_departure(self, group: Any) -> None:
+        departure, self._departure = self._departure, None
+        if departure is None or self._checks_left <= 0:
             return
         self._checks_left -= _CHECKS_PER_DEPARTURE
         get_accelerator().synchronize()
-        ours = _describe_module(module)
+        ours, position, before = departure
         if not self._departures.depart(f"{ours} at position {position}", group):
-            before = _describe_module(recorded[position]) if position < len(recorded) else "nothing"
             raise _diverged(
                 f"rank {dist.get_rank()} runs {ours} where earlier passes ran {before}, and not every rank does so"
             )
 
     def confirm_lone_gather(self, number: int, group: Any) -> None:
         """No order of modules foretells it, so it is a departure whether or not one is recorded."""
+        self._confirm_departure(group)
         if self._lone_gathers_left <= 0:
             return
         self._lone_gathers_left -= 1
@@ -85,6 +92,8 @@ class Lockstep:
 
     def note(self, entry: Entry, coordinator: Coordinator | None, group: Any) -> None:
         """Without a coordinator, the ranks compare whether or not the order is recorded."""
+        if self._departure is not None:
+            self._confirm_departure(group)
         self._departures.collectives += 1
         self._digest = hash((self._digest, entry)) >> 1
         if len(self._journal) < _LONGEST_JOURNAL:

@@ -40,7 +40,7 @@ PATCH = Patch(
     ),
     configs=({"zero_stage": (1, 2)},),
     only_if="the parameters that get a gradient, or their order, depend on the data",
-    protocol=3,
+    protocol=4,
     probe=_probe,
     handlers=(
         Handler(PROLOGUE, _handlers.take_a_place, needed=POST_HOOK.exists, concerns=_has_an_order),

@@ -7,12 +7,11 @@ from typing import Any
 
 from .....registry import Field, Original
 from .....views.engine import Engine
-from .....views.zero import Zero, replicas_of
+from .....views.zero import Zero
 from ...engine.lifetime import HANDSHAKE
 from ..gradients import Send
 from ..sums import SUMS
 from . import PATCH
-from .differences import Differences
 from .order import BucketOrder
 
 
@@ -25,7 +24,6 @@ def _start(optimizer: Zero) -> BucketOrder:
 
 
 _ORDER = Field(PATCH.id, _start)
-_DIFFERENCES = Field(PATCH.id, Differences)
 
 
 def take_a_place(original: Original, engine: Engine) -> Any:
@@ -38,16 +36,11 @@ def waiting_for_turn(original: Send, optimizer: Zero) -> Send:
 
 
 def send_the_rest(original: Original, optimizer: Zero) -> Any:
-    order = _ORDER.of(optimizer)
-    if order.holds_unannounced(optimizer) and (optimizer.cpu_offload or replicas_of(optimizer) > 1):
-        PATCH.changed_results("a gradient that the last micro-batch did not add to was lost", on_every_rank=False)
-    sequence = tuple(order.arrived)
-    order.finish(optimizer)
-    _DIFFERENCES.of(optimizer).note_pass(optimizer, sequence)
+    _ORDER.of(optimizer).finish(optimizer)
     return original(optimizer)
 
 
 def compare_after_step(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
-    _DIFFERENCES.of(optimizer).compare(optimizer)
+    _ORDER.of(optimizer).after_step(optimizer)
     return result

@@ -1,28 +1,34 @@
 """One order of gradients for all ranks of a ZeRO-1/2 optimizer.
 
 DeepSpeed's buckets, and so its collectives, follow from the sequence of gradients that it is given. Every rank gives
-it the same sequence: a gradient that comes early waits for its turn, and one that never comes is zeros. The ranks
-learn the sequence in the first pass, a bucket at a time, so that pass needs little more memory than the others.
+it the same sequence: a gradient that comes early waits for its turn, and one that only the peers have is zeros.
+
+The ranks agree on the sequence as they go, a few gradients at a time. If the first pass shows that all of them use
+every parameter in one order, that order is fixed, and they need not talk again until all of them leave it.
 A rank talks to its peers only after it has sent all that was agreed, which keeps the collectives paired.
 """
 
 from __future__ import annotations
 
+import math
 from typing import AbstractSet, Any
 
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from .....peers.hosts import host_group
-from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_in_hooks
-from .._collectives import least_over_ranks
+from .....errors import GradfixError
+from .....peers.hosts import HostGroup, host_group
+from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_in_hooks, replicas_of
 from ..gradients import Send, give_zero_gradient, open_buckets
 from ..sums import SUMS
 from . import PATCH
+from .departures import Departures
+from .prospects import Prospects
 from .several_engines import LINE, will_get_gradient
 
 _ABSENT = 2**62
+_PORTIONS = 32  # gradients wait to be agreed on until they are this part of the model, or fill a bucket
 
 
 def _fill_bucket(optimizer: Zero, param: torch.Tensor, group: int) -> None:
@@ -34,65 +40,85 @@ class BucketOrder:
 
     def __init__(self, optimizer: Zero) -> None:
         self.params = [(param, group) for group, params in enumerate(optimizer.bit16_groups) for param in params]
-        self.order: dict[int, int] = {}  # by turn
-        self.unplaced = set(range(len(self.params)))  # no rank has yet reported a gradient for these
-        self.learning = True
-        self._held_back: AbstractSet[int] = frozenset()  # by another patch, until this optimizer's pass ends
-        self._sums = SUMS.of(optimizer)
+        self._sizes = [param.numel() for param, _ in self.params]
+        overlaps = optimizer.partition_gradients or optimizer.overlap_comm
+        self._portion = min(optimizer.reduce_bucket_size, sum(self._sizes) / _PORTIONS) if overlaps else math.inf
+        self._device = torch.device(get_accelerator().current_device_name())
+        self._has_streams = not get_accelerator().resolves_data_dependency()
+        self._peers = HostGroup(optimizer.dp_process_group, self._device)  # most jobs never need the hosts' sockets
+        self._rank = dist.get_rank(optimizer.dp_process_group)
+        self._is_first_pass = True
+        self._fixed: Departures | None = None  # set while the order is fixed
+        self._last: AbstractSet[int] = frozenset()  # held back by another patch, until this optimizer's pass ends
+        self._sums, self._prospects = SUMS.of(optimizer), Prospects()
         self.forget_pass()
 
     def forget_pass(self) -> None:
         LINE.leave(self)
-        self._has_sent_all = False
+        self._prospects.forget_pass()
+        if self._fixed is None:
+            self.order: list[int] = []
+        self._placed = len(self.order)
+        self._has_sent_all = self._ranks_differ = False
         self._is_reached: bool | None = None  # asked only while another optimizer waits for this one's first gradient
+        self._awaited = 0  # no parameter before this one can still get a gradient
         self.turn = 0
         self.due: torch.Tensor | None = None  # if set, the parameter whose turn it is, yet to arrive in `.grad`
         self.arrived: dict[int, None] = {}  # in sequence
         self.sent = [False] * len(self.params)
-        self.new: dict[int, int] = {}  # the unplaced ones that have arrived, in sequence, with their sizes
+        self.waiting: dict[int, Any] = {}  # have arrived and are not sent, each with the stream that computed it
+        self.new: dict[int, None] = {}  # those of them that have no place in the order, in sequence
         self.new_elements = 0
-        self.streams: dict[int, Any] = {}  # on which the gradients that wait for their turn were computed
 
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+        is_plain = param.grad is not None and TILED not in param.__dict__
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, i)
         elif self._sums.is_unnoticed:
             return  # no end of this pass would bring the ranks into step again, so the gradient stays in `.grad`
-        elif param.grad is not None and TILED not in param.__dict__ and param is self.due:
+        elif is_plain and param is self.due and not self.waiting:
             # Nearly every gradient of a job comes this way, and the host may set the pace.
             number = self.order[self.turn]
             self.arrived[number], self.sent[number] = None, True
             self.turn, self.due = self.turn + 1, None
             send(optimizer, param, i)
-            is_awaited = self.turn in self.order and self.order[self.turn] not in self.arrived
-            self.due = self.params[self.order[self.turn]][0] if is_awaited else None
-            if self.due is None or not self.due.requires_grad:
-                self._go_on(optimizer, send)
-        elif is_complete(optimizer, param):
-            self._receive_any(optimizer, optimizer.get_param_id(param), send)
+            if self.turn < self._placed:
+                self.due = self.params[self.order[self.turn]][0]
+        elif (is_plain and not optimizer.use_grad_accum_attribute) or is_complete(optimizer, param):
+            number = optimizer.param_id[id(param)]
+            if not self.sent[number]:
+                self._take(optimizer, number, send)
+            # ZeRO-1 without overlap goes through all parameters, and comes across those that were sent in their turn.
+            elif reduces_in_hooks(optimizer):
+                send(optimizer, param, i)  # a second gradient, which DeepSpeed refuses
 
-    def _receive_any(self, optimizer: Zero, number: int, send: Send) -> None:
-        if self.sent[number]:
-            param, group = self.params[number]
-            # A frozen parameter is sent without waiting, and ZeRO-1 then comes across the zeros that stood in for it.
-            if param.requires_grad:  # a second gradient, which DeepSpeed refuses
-                send(optimizer, param, group)
-            return
-        if not self.arrived and self not in LINE:
-            LINE.join(self, optimizer)
+    def _take(self, optimizer: Zero, number: int, send: Send | None) -> None:
+        """Without `send`, nothing is sent yet."""
+        if not self.arrived:
+            self._begin(optimizer)
+        is_placed = self._fixed is not None or number in self._last or number in self.order[self.turn :]
+        if not (is_placed or number in self.new):
+            self.new[number] = None
+            self.new_elements += self._sizes[number]
         self.arrived[number] = None
-        if number in self.unplaced:
-            self._note_new(number)
-        self._go_on(optimizer, send)
-        if not self.sent[number] and not get_accelerator().resolves_data_dependency():
-            self.streams[number] = get_accelerator().current_stream()
+        self.waiting[number] = get_accelerator().current_stream() if self._has_streams else None
+        if send is not None and (self.turn < self._placed or self.new_elements > self._portion):
+            self._go_on(optimizer, send)
+
+    def _begin(self, optimizer: Zero) -> None:
+        if self not in LINE:
+            LINE.join(self, optimizer)
+        if self._is_first_pass:
+            self._prospects.read(self._sums.roots)
 
     def _go_on(self, optimizer: Zero, send: Send) -> None:
         if not LINE.lets_send(self):
             return
         self._send_in_turn(optimizer, send, wait=True)
-        if self.learning and self.turn == len(self.order) and self.new_elements > optimizer.reduce_bucket_size:
-            self._extend(optimizer, finished=False)
+        # On stock a pass that no engine has started involves no other rank until it has filled a bucket.
+        portion = max(self._portion, optimizer.reduce_bucket_size) if self._sums.is_bare else self._portion
+        while self.turn == self._placed and self.new_elements > portion and not self._has_sent_all:
+            self._agree(optimizer, finished=False)
             self._send_in_turn(optimizer, send, wait=True)
 
     def note_output(self, optimizer: Zero) -> None:
@@ -106,78 +132,109 @@ class BucketOrder:
             if self._is_reached is None:
                 self._is_reached = reduces_in_hooks(optimizer) and any(will_get_gradient(p) for p, _ in self.params)
             return self._is_reached and not self._sums.is_unnoticed
-        if self.learning:
-            return any(param.requires_grad and n not in self.arrived for n, (param, _) in enumerate(self.params))
-        return self._is_stalled()
+        while self._awaited < len(self.params) and not self._may_arrive(self._awaited):
+            self._awaited += 1
+        return self._awaited < len(self.params)
 
-    def _is_stalled(self) -> bool:
-        return self.turn in self.order and self.order[self.turn] not in self._held_back
+    def _may_arrive(self, number: int) -> bool:
+        param = self.params[number][0]
+        if number in self.arrived or number in self._last or not param.requires_grad:
+            return False
+        return not self._prospects.rules_out(param, self._sums.roots)
 
     def catch_up(self, optimizer: Zero) -> None:
         """Send all that a peer may have sent in mid-pass. No more gradients may come."""
-        if self.arrived and self.learning:
+        if self.arrived and not self._has_sent_all:
             self._send_all(optimizer)
-        while self.arrived and self._is_stalled():
-            self.turn, self.due = self.turn + 1, None
-            self._send(optimizer, self.order[self.turn - 1], _fill_bucket)
 
     def finish(self, optimizer: Zero) -> None:
         LINE.catch_up_at_the_end()
         if not self._has_sent_all:
             self._send_all(optimizer)
+        if self.new:
+            name = optimizer.param_names.get(self.params[next(iter(self.new))][0], "a parameter")
+            raise GradfixError(
+                f"{name} got a gradient that the graph of the backward pass did not show, after the ranks had agreed "
+                "that no more would come. Run one backward pass for each engine."
+            )
+        for number in sorted(self._last):
+            self._send(optimizer, number, _fill_bucket)
+        self._learn_from_pass(optimizer)
         self.forget_pass()
+
+    def _learn_from_pass(self, optimizer: Zero) -> None:
+        self._prospects.learn_from(self.params[number][0] for number in self.arrived)
+        if self._fixed is not None:
+            arrived = [number for number in self.arrived if number not in self._last]
+            self._fixed.note_pass(None if arrived == self.order else arrived)
+        elif self._ranks_differ:
+            PATCH.changed_results()
+        if self._is_first_pass:
+            self._is_first_pass = False
+            if self._ranks_differ or len(self.order) < len(self.params):
+                self._unfix(optimizer)
+            else:
+                self._fixed = Departures(optimizer)
+
+    def after_step(self, optimizer: Zero) -> None:
+        if self._fixed is not None and self._fixed.have_all_left():
+            self._unfix(optimizer)
+            self.forget_pass()
+
+    def _unfix(self, optimizer: Zero) -> None:
+        """All ranks call it together."""
+        self._fixed, self._peers = None, host_group(PATCH.id, optimizer.dp_process_group, self._device)
 
     def _send_all(self, optimizer: Zero) -> None:
         if not self.arrived:
             open_buckets(optimizer)
-        for number in sorted(self.unplaced):  # ZeRO-1 can hold gradients from earlier micro-batches
-            if optimizer.get_param_gradient_attribute(self.params[number][0]) is not None:
-                self.arrived[number] = None
-                self._note_new(number)
+        unannounced = [  # ZeRO-1 can hold gradients from earlier micro-batches
+            number
+            for number, is_sent in enumerate(self.sent)
+            if not (is_sent or number in self.arrived or number in self._last)
+            and optimizer.get_param_gradient_attribute(self.params[number][0]) is not None
+        ]
+        if unannounced and (optimizer.cpu_offload or replicas_of(optimizer) > 1):
+            PATCH.changed_results("a gradient that the last micro-batch did not add to was lost", on_every_rank=False)
+        for number in unannounced if self._fixed is None else ():
+            self._take(optimizer, number, None)
         self._send_in_turn(optimizer, _fill_bucket, wait=False)
-        if self.learning or (self.unplaced and at_boundary(optimizer)):
-            self._agree_on_the_rest(optimizer, _fill_bucket)
-        elif self.unplaced:
-            self._send_unplaced(optimizer, _fill_bucket)
-        self.learning, self._has_sent_all = False, True
-
-    def holds_unannounced(self, optimizer: Zero) -> bool:
-        """Whether a gradient is there for which no hook has run in this pass."""
-        unmet = (number for number, sent in enumerate(self.sent) if not sent and number not in self.arrived)
-        return any(optimizer.get_param_gradient_attribute(self.params[number][0]) is not None for number in unmet)
+        is_agreed = self._fixed is not None
+        while not is_agreed:
+            is_agreed = self._agree(optimizer, finished=True)
+            self._send_in_turn(optimizer, _fill_bucket, wait=False)
+        self._has_sent_all = True
 
     def expect_last(self, numbers: AbstractSet[int]) -> None:
-        self._held_back = numbers
-        self._move_last(numbers)
-
-    def _move_last(self, numbers: AbstractSet[int]) -> None:
         """So that no other gradient waits for these. All ranks must call it alike, between passes."""
-        self.order = dict(enumerate(sorted(self.order.values(), key=numbers.__contains__)))
-
-    def _note_new(self, number: int) -> None:
-        if number not in self.new:
-            self.new[number] = self.params[number][0].numel()
-            self.new_elements += self.new[number]
+        self._last = numbers
+        self.order = [number for number in self.order if number not in numbers]
+        self._placed = len(self.order)
 
     def _send_in_turn(self, optimizer: Zero, send: Send, wait: bool) -> None:
         self.due = None
-        while self.turn in self.order:
+        while self.turn < self._placed:
             number = self.order[self.turn]
-            param = self.params[number][0]
-            if wait and number not in self.arrived and param.requires_grad:
-                self.due = None if optimizer.use_grad_accum_attribute else param
+            if wait and number not in self.arrived and (not self.waiting or self._may_arrive(number)):
+                self.due = None if optimizer.use_grad_accum_attribute else self.params[number][0]
                 return
             self.turn += 1
-            self._send(optimizer, number, send)
+            param, group = self.params[number]
+            if number in self.waiting and not self._has_streams and TILED not in param.__dict__:
+                del self.waiting[number]  # all that `_send` would do, without the cost of its calls
+                self.sent[number] = True
+                send(optimizer, param, group)
+            else:
+                self._send(optimizer, number, send)
 
     def _send(self, optimizer: Zero, number: int, send: Send) -> None:
         param, group = self.params[number]
-        if optimizer.get_param_gradient_attribute(param) is None:
+        if number not in self.waiting and optimizer.get_param_gradient_attribute(param) is None:
             give_zero_gradient(optimizer, param)
-        if not getattr(param, TILED, True):  # the peers will send it, so this rank must too
+        if TILED in param.__dict__:  # the peers will send it, so this rank must too
             param.ds_grad_is_ready = True
         self.sent[number] = True
-        own = self.streams.pop(number, None)
+        own = self.waiting.pop(number, None)
         if own is None or own == (current := get_accelerator().current_stream()):
             send(optimizer, param, group)
             return
@@ -187,40 +244,23 @@ class BucketOrder:
             send(optimizer, param, group)
         current.wait_stream(own)
 
-    def _extend(self, optimizer: Zero, finished: bool) -> bool:
-        """Place the new gradients of the first rank that has any, in its sequence. Only those travel.
+    def _agree(self, optimizer: Zero, finished: bool) -> bool:
+        """Place the new gradients of the first rank that has any, in its sequence.
 
-        Returns whether there is no more to agree on: every rank has finished its pass, and none has a new gradient.
+        Returns whether there is no more to agree on: every rank has finished its pass, and all it has is placed.
         """
-        group, span = optimizer.dp_process_group, len(self.params) + 1
-        rank = dist.get_rank(group)
-        ours = [rank * span + len(self.new) if self.new else _ABSENT, finished]
-        if self.learning:
-            bid, all_finished = least_over_ranks(ours, group)
-        else:  # asked at every boundary while a parameter stays unused, so not through the device
-            device = torch.device(get_accelerator().current_device_name())
-            bid, all_finished = host_group(PATCH.id, group, device).least(ours)
-        if bid == _ABSENT:
-            return bool(all_finished)
-        first, count = divmod(bid, span)
-        placed = least_over_ranks(list(self.new) if rank == first else [_ABSENT] * count, group)
-        self.order.update(enumerate(placed, len(self.order)))
-        self.unplaced.difference_update(placed)
-        self.new_elements -= sum(self.new.pop(number, 0) for number in placed)
-        return False
-
-    def _agree_on_the_rest(self, optimizer: Zero, send: Send) -> None:
-        while not self._extend(optimizer, finished=True):
-            self._send_in_turn(optimizer, send, wait=False)
-        if self.learning:
-            used = [number in self.arrived for number in range(len(self.params))]
-            everywhere = least_over_ranks(used, optimizer.dp_process_group)
-            self._move_last({number for number, regular in enumerate(everywhere) if not regular})
-
-    def _send_unplaced(self, optimizer: Zero, send: Send) -> None:
-        """Asking whether any rank has used them would make the host wait for the device in every micro-batch."""
-        optimizer.reduce_ipg_grads()  # the last bucket keeps its size, which on three or more ranks sets the rounding
-        if optimizer.overlap_comm and not get_accelerator().resolves_data_dependency():
-            get_accelerator().current_stream().wait_stream(optimizer.reduction_stream)  # its buffer is filled next
-        for number in sorted(self.unplaced):
-            self._send(optimizer, number, send)
+        span, placed = len(self.params) + 1, list(self.new)
+        digest = hash(tuple(placed)) >> 2  # tuples of integers hash alike in every process
+        ours = [self._rank * span + len(placed) if placed else _ABSENT, finished, digest, -digest]
+        bid, all_finished, least, negated_most = self._peers.least(ours)
+        is_alike = least == -negated_most
+        if not is_alike:
+            self._ranks_differ = True
+            first, count = divmod(bid, span)
+            placed = self._peers.least(placed if self._rank == first else [_ABSENT] * count)
+        self.order += placed
+        self._placed = len(self.order)
+        for number in self.new.keys() & placed:
+            del self.new[number]
+            self.new_elements -= self._sizes[number]
+        return is_alike and bool(all_finished)

@@ -14,6 +14,7 @@ import torch
 
 from .....errors import GradfixError
 from .....registry import Field, Original
+from .....views.compiler import never_compiled
 from .....views.stage3 import Stage3, bucket_to_reduce
 from .....views.zero import TILED, Zero, at_boundary, is_complete, uses_muon
 from ...engine.lifetime import HANDSHAKE
@@ -29,7 +30,8 @@ _WAY_OUT = "Checkpoint with use_reentrant=False, or use ZeRO stage 1 without ove
 class _Repeats:
     def __init__(self, optimizer: Zero) -> None:
         HANDSHAKE.confirm(optimizer.dp_process_group)
-        SUMS.of(optimizer).on_lost_pass.append(self.forget_pass)
+        self._sums = SUMS.of(optimizer)
+        self._sums.on_lost_pass.append(self.forget_pass)
         self.learning = True
         self.repeated: set[int] = set()  # on any rank
         self.sending = False
@@ -43,6 +45,7 @@ class _Repeats:
         self.late: dict[int, tuple[int, Any]] = {}  # each with its group and the sum of its late gradients
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
 
+    @never_compiled  # DeepSpeed's reduction may not compile once it has met buckets of several shapes
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
         number, group = optimizer.param_id[id(param)], i
         is_plain = not (optimizer.use_grad_accum_attribute or param.grad is None or TILED in param.__dict__)
@@ -57,10 +60,12 @@ class _Repeats:
             send(optimizer, param, group)
         # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
         elif number in self.repeated or (self.learning and not optimizer.partition_gradients):
-            if number in self.waiting:
+            if number in self.waiting and not self._sums.is_bare:
                 PATCH.acted()
                 self.repeated.add(number)
             self.waiting[number] = group
+        elif number in self.waiting or (self._sums.is_bare and self._sums.is_unnoticed):
+            self.waiting[number] = group  # the script may add to it in further passes, or read it
         elif number in self.seen:
             PATCH.acted()
             raise GradfixError(
@@ -89,6 +94,7 @@ class _Repeats:
         while self.hooks:
             self.hooks.pop().remove()
 
+    @never_compiled
     def finish(self, optimizer: Zero, epilogue: Callable[[Zero], Any]) -> None:
         self._remove_hooks()
         while self.set_aside:  # `torch.autograd.grad` runs the first hook without the second
