@@ -50,7 +50,7 @@ def check_probe(patch: Patch, version: str | None) -> str:
     """A checkout of this release would be judged by its code, so the probe must not find the fault there."""
     if not is_past(patch, version):
         return ""
-    verdict, reason, _ = recognise(patch)
+    verdict, reason, *_ = recognise(patch)
     wrong = verdict is Verdict.FAULTY or (verdict is Verdict.UNKNOWN and may_hold(f"<={patch.fixed_in}", version))
     return f"past its range, the probe finds the code {verdict.value}. {reason}" if wrong else ""
 

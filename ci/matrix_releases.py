@@ -32,7 +32,15 @@ class Release(NamedTuple):
         return f"{self.framework}-{self.version}" + (f"-python{self.stack.python}" if self.stack.remark else "")
 
 
-_DEEPSPEED_PATCH_LEVELS = {15: range(5), 16: range(10), 17: range(7), 18: range(10), 19: range(10), 20: (2, 3)}
+_DEEPSPEED_PATCH_LEVELS = {
+    14: (4, 5),
+    15: range(5),
+    16: range(10),
+    17: range(7),
+    18: range(10),
+    19: range(10),
+    20: (2, 3, 4),
+}
 RELEASES = [
     *(Release("deepspeed", f"0.{minor}.{n}") for minor, levels in _DEEPSPEED_PATCH_LEVELS.items() for n in levels),
     Release("deepspeed", "0.16.7", OLD),

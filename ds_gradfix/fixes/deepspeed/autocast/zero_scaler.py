@@ -45,9 +45,8 @@ def _step(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) 
 
     scaler = optimizer.torch_autocast_gradscaler
     scale = scale_of(scaler)
-    # ZeRO-1/2 tests for an overflow if told to. ZeRO-3 goes by the norm.
-    testing = {"check_grad_overflow": True} if hasattr(optimizer, "check_grad_overflow") else {}
-    with overriding(optimizer, torch_autocast_gradscaler=None, loss_scaler=LossScaler(scale), **testing):
+    # ZeRO-1/2 tests for an overflow if told to. For ZeRO-3, zero-nonfinite-norm does.
+    with overriding(optimizer, torch_autocast_gradscaler=None, loss_scaler=LossScaler(scale), check_grad_overflow=True):
         result = original(optimizer, *args, **kwargs)
     update_scale(scaler, optimizer.overflow)
     if optimizer.overflow:

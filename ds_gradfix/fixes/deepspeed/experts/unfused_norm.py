@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ....registry import Handler, NotNeeded, Original, Patch
+from ....registry import Handler, NotNeeded, Original, Patch, Unrecognised
 from ....views.optimizers import Fp16Wrapper, loss_scale_of
 from ..precision import seams
 from .norm import expert_groups, experts_among, share_of_norm
@@ -14,7 +14,13 @@ from .norm import expert_groups, experts_among, share_of_norm
 def _probe() -> None:
     if "get_norm_with_moe_layers" in seams.UNFUSED_STEP.words():
         raise NotNeeded("FP16_UnfusedOptimizer.step takes the experts' norm")
-    seams.UNFUSED_STEP.expect(uses=["split_params_grads_into_shared_and_expert_params", "_"])
+    if seams.UNFUSED_SHARED_NORM.exists():
+        seams.UNFUSED_SHARED_NORM.expect(uses=["is_moe_param"])
+        seams.UNFUSED_STEP.expect(uses=[seams.UNFUSED_SHARED_NORM.name])
+        if any("expert" in word or "moe" in word for word in seams.UNFUSED_STEP.words()):
+            raise Unrecognised("FP16_UnfusedOptimizer.step treats experts in an unknown way")
+    else:
+        seams.UNFUSED_STEP.expect(uses=["split_params_grads_into_shared_and_expert_params", "_"])
     seams.UNFUSED_UNSCALE.expect(starts_with=["self", "total_norm"])
 
 

@@ -1,7 +1,7 @@
 """Under ZeRO with bf16 or fp32, skip a step whose gradients are not finite, and report its norm as infinite.
 
 The norm is taken before the optimizer decides about an overflow, and not after it. The rest is DeepSpeed's own way of
-skipping a step of fp16.
+skipping a step of fp16. An optimizer that runs code of the script's may mend such gradients itself, and gets them.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....registry.shape import outsider
 from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
 from ....views.zero import is_zenflow
 from ..stage3 import seams as stage3
@@ -19,6 +20,9 @@ from . import seams
 
 if TYPE_CHECKING:
     import torch
+
+
+_as_on_stock: list[ZeroUpdate] = []  # the one that is taking such a step
 
 
 def _probe() -> None:
@@ -41,11 +45,25 @@ def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:
     return getattr(optimizer, "torch_autocast_gradscaler", None) is not None
 
 
-def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> None:
-    optimizer.overflow = not math.isfinite(norm)
+def _may_mend_gradients(optimizer: ZeroUpdate) -> bool:
+    from torch.optim import optimizer as module
+
+    inner = optimizer.optimizer
+    tables = (getattr(module, "_global_optimizer_pre_hooks", {}), getattr(inner, "_optimizer_step_pre_hooks", {}))
+    steps = (inner.step, type(inner).step, *(hook for table in tables for hook in table.values()))
+    return any(outsider(step, "deepspeed") for step in steps)
+
+
+def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> bool:
+    """False if the step is left to DeepSpeed, with the norm that DeepSpeed takes."""
+    is_finite = math.isfinite(norm)
+    if not is_finite and not getattr(optimizer, "check_grad_overflow", False) and _may_mend_gradients(optimizer):
+        return False
+    optimizer.overflow = not is_finite
     if optimizer.overflow:
         _note_skip(optimizer)
         PATCH.changed_results()
+    return True
 
 
 def _note_skip(optimizer: ZeroUpdate) -> None:
@@ -66,12 +84,15 @@ def _step(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any
         if optimizer.overflow:
             _note_skip(optimizer)
         return result
-    if getattr(optimizer, "compute_grad_norm", True) and not _has_grad_scaler(optimizer):
-        _judge(optimizer, _EARLY_NORM.set(optimizer, optimizer.scaled_global_norm()))
+    takes_norm = getattr(optimizer, "compute_grad_norm", True) and not _has_grad_scaler(optimizer)
+    if takes_norm and not _judge(optimizer, _EARLY_NORM.set(optimizer, optimizer.scaled_global_norm())):
+        _EARLY_NORM.drop(optimizer)
+        _as_on_stock.append(optimizer)
     sums = optimizer.averaged_gradients
     try:
         return original(optimizer, *args, **kwargs)
     finally:
+        _as_on_stock.clear()
         _EARLY_NORM.drop(optimizer)
         if optimizer.averaged_gradients is not sums:  # before 0.17.1; `safe_get_full_grad` reads the old table
             sums.clear()
@@ -90,12 +111,23 @@ def _unmarked(norm: Any) -> Any:
     return norm.masked_fill(norm < 0, math.inf)
 
 
+def _host_norm(original: Original, *args: Any, **kwargs: Any) -> Any:
+    norm = original(*args, **kwargs)
+    return norm if _as_on_stock else _unmarked(norm)
+
+
+def _leave_unmarked(original: Original, *args: Any, **kwargs: Any) -> None:
+    """Marking waits for the device, so leaving it out pays for the wait that the decision costs."""
+    if _as_on_stock:
+        original(*args, **kwargs)
+
+
 def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwargs: Any) -> Any:
     _SKIPPED.drop(optimizer)
     _EARLY_NORM.drop(optimizer)
     if not _has_grad_scaler(optimizer):
         norms = optimizer._get_norm_groups()
-        _judge(optimizer, sum(norms))
+        _judge(optimizer, sum(map(_unmarked, norms)))
         if not optimizer.overflow:
             _EARLY_NORM.set(optimizer, norms)
     return original(optimizer, *args, **kwargs)
@@ -104,7 +136,7 @@ def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwa
 def _stage3_norms_once(original: Original, optimizer: Stage3Update) -> Any:
     early = _EARLY_NORM.get(optimizer)
     _EARLY_NORM.drop(optimizer)
-    return early or [_unmarked(norm) for norm in original(optimizer)]
+    return early or original(optimizer)
 
 
 def _save_no_skip(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:
@@ -130,9 +162,8 @@ PATCH = Patch(
     handlers=(
         Handler(zero.STEP, _step, concerns=_is_unguarded),
         Handler(seams.ZERO_NORM, _norm_once),
-        Handler(seams.ZERO_HOST_NORM, lambda original, *args, **kwargs: _unmarked(original(*args, **kwargs))),
-        # Marking waits for the device, so leaving it out pays for the wait that the decision costs.
-        Handler(seams.ZERO_MARK_NORM, lambda original, *args, **kwargs: None),
+        Handler(seams.ZERO_HOST_NORM, _host_norm),
+        Handler(seams.ZERO_MARK_NORM, _leave_unmarked),
         Handler(seams.ZERO_STATE, _save_no_skip, concerns=_is_unguarded),
         Handler(seams.STAGE3_CHECK_OVERFLOW, _check_stage3, concerns=_is_unguarded),
         Handler(seams.STAGE3_NORMS, _stage3_norms_once),

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....registry import Handler, Original, Patch
+from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.optimizers import Fp16Wrapper, loss_scale_of
 from ..precision import seams
 
 _TIED_COPY, _SHARD = ("ds_pipe_replicated",), ("model_parallel", "tensor_model_parallel")
+
+
+def _probe() -> None:
+    if seams.UNFUSED_SHARED_NORM.name in seams.UNFUSED_STEP.words():
+        seams.UNFUSED_SHARED_NORM.expect(uses=["ds_pipe_replicated", "is_model_parallel_parameter"])
+        raise NotNeeded("the norm goes by the marks on the parameters")
+    seams.UNFUSED_STEP.expect(uses=["get_weight_norm", "fp16_groups", "unscale_and_clip_grads"])
 
 
 def _marks(wrapper: Fp16Wrapper, names: tuple[str, ...]) -> list[tuple[Any, str]]:
@@ -38,12 +45,13 @@ def _is_model_parallel(wrapper: Fp16Wrapper) -> bool:
 PATCH = Patch(
     id="pipeline-fp16-clip",
     fault="fp16 clipping without ZeRO counts a tied weight on each of its stages, and only one tensor-parallel shard",
-    affected="",
+    affected="<0.20.4",
+    fixed_in="0.20.4",
     silent=True,
     changes_numbers="half-precision clipping without ZeRO now counts tied weights once, and every shard",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,), "clipping": (True,)},),
     only_if="the model has tied pipeline weights or tensor-parallel shards, and the optimizer is not FusedAdam",
-    probe=lambda: seams.UNFUSED_STEP.expect(uses=["get_weight_norm", "fp16_groups", "unscale_and_clip_grads"]),
+    probe=_probe,
     handlers=(
         Handler(seams.UNFUSED_STEP, _with_marked_gradients, concerns=_is_model_parallel),
         Handler(seams.UNFUSED_UNSCALE, _report_if_clipped, concerns=_is_model_parallel),

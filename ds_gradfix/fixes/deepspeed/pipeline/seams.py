@@ -42,4 +42,5 @@ MODULE_FORWARD = Seam("deepspeed.runtime.pipe.module:PipelineModule.forward")
 CLIP = Seam(
     "deepspeed.runtime.utils:clip_grad_norm_",
     order=("engine-sparse-clip", "engine-expert-clip", "engine-clip-norm-type", "pipeline-clip-norm"),
+    via=("deepspeed.runtime.engine:DeepSpeedEngine.clip_fp32_gradients",),
 )

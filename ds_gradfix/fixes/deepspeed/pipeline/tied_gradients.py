@@ -92,7 +92,7 @@ PATCH = Patch(
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5477",),
     configs=({"zero_stage": (0, 1)},),
     only_if="a PipelineModule has a tied weight that some stage does not differentiate, or fp16 is summed in fp32",
-    protocol=3,
+    protocol=4,
     probe=_probe,
     handlers=(Handler(seams.REDUCE_TIED, _reduce_on_every_stage),),
 )

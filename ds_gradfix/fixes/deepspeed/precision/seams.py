@@ -1,6 +1,6 @@
 """The functions of DeepSpeed's half-precision wrappers that patches handle. Each order is outermost first."""
 
-from ....registry import Seam
+from ....registry import Seam, Target
 
 FUSED = "deepspeed.runtime.fp16.fused_optimizer:FP16_Optimizer"
 UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer"
@@ -16,6 +16,7 @@ FUSED_CREATE_STATE = Seam(f"{FUSED}.initialize_optimizer_states", optional=True)
 
 UNFUSED_INIT = Seam(f"{UNFUSED}.__init__")
 UNFUSED_STEP = Seam(f"{UNFUSED}.step", order=("pipeline-fp16-clip", "engine-fp16-scale-growth"))
+UNFUSED_SHARED_NORM = Target(f"{UNFUSED}._shared_grads_norm")  # from 0.20.4
 UNFUSED_UPDATE_SCALE = Seam(f"{UNFUSED}._update_scale")
 UNFUSED_CREATE_STATE = Seam(f"{UNFUSED}.initialize_optimizer_states", optional=True)
 # The norm must be whole before anyone reports it.

@@ -61,5 +61,5 @@ def _was_scaled_by_another(engine: Engine) -> bool:
 
 def _settle(engine: Engine) -> None:
     if watch := _WATCH.get(engine):
-        _KEPT.set(engine, not any(watch.clears_among(engine.module.parameters())))
+        _KEPT.set(engine, not watch.clears_among(engine.module.parameters()).certain)
         _WATCH.drop(engine)
