@@ -50,9 +50,11 @@ def checked(job, plugin):
 
 
 def within_the_checks_limits(job):
-    """It leaves out Muon under ZeRO, and steps whose gradients the script sets."""
-    job = job.with_config(muon=job.config.muon and job.config.stage == 0)
-    return job.with_actions(lambda action: Action("evaluate") if action.kind == "halve" else action)
+    """It leaves out Muon under ZeRO, steps whose gradients the script sets, and reads that may be clears."""
+    job = job.with_config(muon=job.config.muon and job.config.stage == 0)._replace(compiled=False)
+    left_out = ("halve", "spoil", *["read"] * job.reads_between_passes)
+    job = job.with_actions(lambda each: each._replace(clear="hand") if each.clear == "hand if present" else each)
+    return job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
 
 
 def is_for_a_known_fault(job, plugin):

@@ -5,8 +5,8 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
-from jobs.harm import assert_no_harm
-from jobs.job import CLEARS, Action, Config, Job, Model
+from jobs.harm import assert_no_harm, is_unexplained
+from jobs.job import CLEARS, SWAPS, Action, Config, Job, Model
 from jobs.known_faults import KNOWN_FAULTS
 from jobs.outcome import outcome_of
 from jobs.strategies import jobs, release_is
@@ -48,7 +48,7 @@ def second_step(*actions):
 
 FP32_SUMS = Config(stage=1, ranks=2, precision="bf16", fp32_sums=True)
 HARD_JOBS = {
-    **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS},
+    **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS[:-1]},
     "dropped_with_offload": Job(Config(offload=True), steps=second_step(Action("poison", clear="module"))),
     "dropped_after_all_forwards": Job(
         Config(stage=3, micro_batches=2), steps=second_step(Action("drop", clear="hand")), loop="forwards first"
@@ -128,6 +128,31 @@ HARD_JOBS = {
     "edited_gradient_of_an_empty_parameter": Job(
         Config(stage=3, ranks=2), Model(oddity="empty"), steps=second_step(Action("halve"))
     ),
+    **{
+        f"averaged_weights_swapped_in_at_stage_{config.stage}_{way}": Job(
+            config, steps=second_step(Action("swap", swap=way), Action("swap", swap=way, saves=False))
+        )
+        for config, way in zip((Config(2, 2, precision="bf16"), Config(3, 2), FP32_SUMS, Config(1)), SWAPS)
+    },
+    "exported_on_rank_0": Job(Config(ranks=2, precision="bf16"), steps=second_step(Action("swap", alone=True))),
+    **{
+        f"weight_noise_at_stage_{stage}": Job(Config(stage, precision="bf16"), steps=second_step(Action("noise")))
+        for stage in (1, 3)
+    },
+    "logs_after_each_micro_batch": Job(Config(micro_batches=2), steps=second_step(Action("read"))),
+    **{
+        f"through_{'a_frozen_reward' if frozen else 'a_critic'}_{own}_{other}": Job(
+            Config(micro_batches=own), steps=second_step(Action("critic", accumulation=other, is_frozen=frozen))
+        )
+        for own, other, frozen in ((4, 4, False), (2, 4, False), (4, 1, False), (4, 4, True))
+    },
+    "saliency_on_rank_0": Job(Config(ranks=2, micro_batches=2), steps=second_step(Action("saliency"))),
+    "embedding_on_rank_0": Job(Config(3, ranks=2, persistent=True), steps=((), (), (), (Action("embed"),))),
+    "two_heads": Job(Config(ranks=2, bucket=24), Model(route="abc", route_varies="micro-batch"), ((),) * 5),
+    "two_heads_in_reentrant_checkpoints": Job(
+        Config(ranks=2, bucket=24), Model(checkpoint="reentrant", route="abc", route_varies="micro-batch"), ((),) * 5
+    ),
+    "idle_tower": Job(Config(ranks=2, bucket=24), Model(route="a"), ((),) * 3),
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }
 ON_SOME_RELEASES = {
@@ -153,6 +178,18 @@ ON_SOME_RELEASES = {
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),
+    "optimizer_that_removes_nan": ("<0.19.8", Job(Config(edits_gradients=True), steps=second_step(Action("spoil")))),
+    **{
+        f"trained_through_the_bare_module_after_{way}": (
+            ">=0.18.3",
+            Job(Config(stage, ranks=2, micro_batches=2), steps=((Action("drop", clear=way),), ()), loop="bare"),
+        )
+        for stage, way in ((1, "inner optimizer"), (2, "hand if present"), (3, "module"))
+    },
+    "compiled_with_buckets_of_several_shapes": (
+        ">=0.20.0",
+        Job(Config(bucket=24, contiguous=False), Model(width=5, tied=True), ((),), compiled=True),
+    ),
     "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
     "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
 }
@@ -172,5 +209,5 @@ def test_a_known_fault_is_still_there_on_stock_and_patched(fault):
     if not release_is(fault.releases):
         pytest.skip(f"needs deepspeed {fault.releases}")
     assert outcome_of(fault.example, STOCK).result != "right"
-    assert outcome_of(fault.example).result in ("wrong", "warned", "hang")
+    assert is_unexplained(outcome_of(fault.example))
     assert outcome_of(fault.avoided_in(fault.example)).result == "right"

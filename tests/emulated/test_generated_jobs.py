@@ -15,9 +15,9 @@ from emulated.watch import harms, watched
 
 
 def drawn_job(number):
-    """Every other one overlaps its reductions. The emulator has no sparse tensors."""
+    """Every other one overlaps its reductions. The emulator has no sparse tensors, and cannot be compiled."""
     chance = random.Random(f"{os.environ.get('DS_GRADFIX_TEST_SEED', '0')} {number}")
-    job = job_from(iter(lambda: chance.randrange(256), None))
+    job = job_from(iter(lambda: chance.randrange(256), None))._replace(compiled=False)
     job = job.with_model(oddity="") if job.model.oddity == "sparse" else job
     return job.with_config(overlap=True) if number % 2 else job
 

@@ -58,6 +58,27 @@ def _prepare_for_muon(network, settings):
             parameter.requires_grad_(False)
 
 
+class EditingSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+            gradient = parameter.grad._values() if parameter.grad.is_sparse else parameter.grad
+            gradient.nan_to_num_(0.0, 0.0, 0.0).div_(2)
+        return super().step(closure)
+
+
+def build_critic(accumulation, is_frozen, device):
+    """An engine that multiplies its input by one."""
+    import deepspeed
+
+    network = torch.nn.Linear(1, 1, bias=False, device=device).requires_grad_(not is_frozen)
+    torch.nn.init.ones_(network.weight)
+    settings = {"gradient_accumulation_steps": accumulation, "train_micro_batch_size_per_gpu": 1}
+    if is_frozen:
+        return deepspeed.initialize(model=network, config=settings)[0]
+    settings.update(zero(1), zero_allow_untested_optimizer=True)
+    return deepspeed.initialize(model=network, optimizer=torch.optim.SGD(network.parameters(), 0), config=settings)[0]
+
+
 def build_engine(network, config, accumulation):
     """Returns the optimizer that the script made too, which DeepSpeed wraps."""
     import deepspeed
@@ -92,7 +113,8 @@ def build_engine(network, config, accumulation):
     mpu = _tensor_parallel_groups() if config.tensor_parallel else None
     mpu = _sequence_parallel_groups() if config.sequence_parallel else mpu
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
-    optimizer = None if config.muon else torch.optim.SGD(_parameter_groups(trained, spread), lr=RATE)
+    kind = EditingSGD if config.edits_gradients else torch.optim.SGD
+    optimizer = None if config.muon else kind(_parameter_groups(trained, spread), lr=RATE)
     if config.muon:
         _prepare_for_muon(network, settings)
     engine = deepspeed.initialize(
@@ -143,6 +165,24 @@ def overwrite(parameters):
     with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0), torch.no_grad():
         for parameter in parameters:
             parameter.copy_(-parameter)
+
+
+def put_weights(module, way, change):
+    """`change` takes a parameter's name and values. Returns the values from before, by name."""
+    import deepspeed
+
+    parameters = dict(module.named_parameters())
+    with deepspeed.zero.GatheredParameters(list(parameters.values()), modifier_rank=0), torch.no_grad():
+        before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        new = {name: change(name, values) for name, values in before.items()}
+        if way == "state dict":
+            module.load_state_dict(new, strict=False)
+        for name, parameter in parameters.items():
+            if way == "rebinding":
+                parameter.data = new[name]
+            elif way != "state dict":
+                (parameter.data if way == "through data" else parameter).copy_(new[name])
+    return before
 
 
 def halve_gradients(engine):

@@ -2,9 +2,10 @@
 
 from ds_gradfix.verify.trial import STOCK
 
+from .engines import DTYPES
 from .job import WITHIN_A_STEP
 from .known_faults import avoiding_known_faults
-from .outcome import outcome_of
+from .outcome import costs_of, outcome_of
 from .strategies import release_is
 
 # How an error that names its cause begins: ours, the script's own, and DeepSpeed's refusals.
@@ -17,7 +18,7 @@ _NAMES_THE_CAUSE = (
 )
 
 
-def _is_unexplained(outcome):
+def is_unexplained(outcome):
     is_named = outcome.detail.partition(": ")[2].startswith(_NAMES_THE_CAUSE)
     return outcome.result != "right" and not (outcome.result == "error" and is_named)
 
@@ -38,18 +39,56 @@ def _clipping_hides_a_fault(job):
     return plain != job and outcome_of(plain, STOCK).result != "right"
 
 
+def _has_ranks_that_agree(job):
+    return job.config.ranks > 1 and job.config.stage > 0 and job.model.route_varies != "rank" and not job.compiled
+
+
+def _dearer_steps(job):
+    found = {}
+    for number, (stock, patched) in enumerate(zip(costs_of(job, STOCK), costs_of(job))):
+        if job.model.oddity == "tiles":  # on stock an unfinished tile may push one gradient out of its bucket early
+            stock["peak"] += job.model.width**2 * DTYPES[job.config.precision].itemsize
+        if dearer := {name: (stock[name], patched[name]) for name in patched if patched[name] > stock[name]}:
+            found[number] = dearer
+    return found
+
+
+def assert_no_dearer(job):
+    """Each step holds no more than on stock, sends no more, and overlaps as much.
+
+    An engine's first pass may overlap less under ZeRO-1, and under ZeRO-3 it forgets an order that an evaluation has
+    recorded. One step in which the ranks leave a fixed order may cost more too.
+    """
+    engines = 1 + sum(action.kind in ("resume", "restart") for actions in job.steps for action in actions)
+    use_changes = bool(job.model.route_varies or job.does("freeze", "thaw", "fail", "rival"))
+    stage = job.config.stage
+    first_pass_differs = job.does("evaluate", "swap") if stage == 3 else stage == 1 and job.config.overlap
+    allowed = engines * (first_pass_differs + (stage < 3 and use_changes))
+    for _ in range(3):  # gloo's threads free a tensor a little sooner or later
+        if len(dearer := _dearer_steps(job)) <= allowed:
+            return
+    raise AssertionError(f"steps cost more (stock, patched): {dearer}")
+
+
 def assert_no_harm(job):
     """Returns how the job ended on stock and patched."""
     stock, patched = outcome_of(job, STOCK), outcome_of(job)
     story = f"stock: {stock}\npatched: {patched}\n{patched.output}"
-    if stock.result == "right":
+    if " read .grad of " in patched.detail:
+        assert job.reads_between_passes, f"it is stopped for a read that leaves no doubt\n{story}"
+    elif stock.result == "right":
         assert patched.result == "right", f"a job that was right is not any more\n{story}"
         keeps_bits = patched.digests == stock.digests
         assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
-    elif _is_unexplained(patched):
+        if _has_ranks_that_agree(job):
+            assert_no_dearer(job)
+    elif is_unexplained(patched) and job.compiled:  # much of DeepSpeed does not compile
+        assert stock.result == "error", f"the job fails without naming a cause\n{story}"
+        assert_no_harm(job._replace(compiled=False))
+    elif is_unexplained(patched):
         # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.
         avoiding = avoiding_known_faults(job)
         assert avoiding != job, f"the job fails without naming a cause, and no known fault explains it\n{story}"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # Where a script can call zero_grad, and what it can do by hand.
 CLEARS = ("engine", "optimizer", "inner optimizer", "module", "module in place", "layers", "hand", "hand if present")
+# How it can put other weights in a model.
+SWAPS = ("through data", "in place", "state dict", "rebinding")
 
 
 class Config(NamedTuple):
@@ -30,6 +32,7 @@ class Config(NamedTuple):
     optimizes_frozen: bool = False  # whether the optimizer is given the frozen parameters too
     muon: bool = False  # in place of SGD, without momentum; the biases are then frozen
     hpz: bool = False
+    edits_gradients: bool = False  # the optimizer turns NaN into zeros, and halves the rest
     sequence_parallel: bool = False  # if so, each rank's loss is a part of one sum
 
     @property
@@ -56,9 +59,12 @@ class Action(NamedTuple):
     """Something that a script does besides training.
 
     Between steps: freeze, thaw, clear, evaluate, stall (on one rank), resume, restart (with a new process group),
-    overflow (a step whose loss is infinite), overwrite (a layer's weights). Before a micro-batch, and then cleared:
-    drop (a batch), poison (drop one that is not finite), fail (in backward), probe (backward on the bare module), rival
-    (a second engine trains through this one). Before the update: halve (the gradients).
+    overflow (a step whose loss is infinite), overwrite (a layer's weights), swap (other weights in and out again, for
+    a save or an evaluation), noise (added and taken off), saliency (through the bare module, on one rank), embed (call
+    a submodule, on one rank). Before a micro-batch, and then cleared: drop (a batch), poison (drop one that is not
+    finite), fail (in backward), probe (backward on the bare module), rival (a second engine trains through this one).
+    In a micro-batch: read (every `.grad`), critic (the loss goes through a second engine). Before the update: halve
+    (the gradients). For a whole step: spoil (one gradient is NaN).
     """
 
     kind: str
@@ -66,22 +72,29 @@ class Action(NamedTuple):
     clear: str = "engine"  # one of CLEARS; after a failure, possibly nothing
     before: int = 0  # which micro-batch
     load: str = "all"  # what resume loads: or "module only", "no states", "older tag"
+    swap: str = SWAPS[0]
+    saves: bool = True  # while the weights are swapped; otherwise it evaluates
+    alone: bool = False  # only rank 0 swaps
+    accumulation: int = 1  # the critic's
+    is_frozen: bool = False  # the critic, which then has no optimizer
 
 
 BEFORE_A_MICRO_BATCH = ("drop", "poison", "fail", "probe", "rival")
-WITHIN_A_STEP = (*BEFORE_A_MICRO_BATCH, "halve")
+WITHIN_A_STEP = (*BEFORE_A_MICRO_BATCH, "halve", "read", "critic", "spoil")
+CLEARING = (*BEFORE_A_MICRO_BATCH, "saliency")
 
 
 class Job(NamedTuple):
     config: Config = Config()
     model: Model = Model()
     steps: tuple[tuple[Action, ...], ...] = ((), ())
-    # "engine" steps after each micro-batch, "direct" too but calls loss.backward(), "trainer" sets the boundary as
-    # Hugging Face's does, and "by hand", "forwards first" and "twice" (on each graph) accumulate without telling
-    # DeepSpeed.
+    # "engine" steps after each micro-batch, "direct" too but calls loss.backward(), and "bare" does that through
+    # engine.module. "trainer" sets the boundary as Hugging Face's does, and "by hand", "forwards first" and "twice" (on
+    # each graph) accumulate without telling DeepSpeed.
     loop: str = "engine"
     idle_clear: str = ""  # called before every micro-batch, by a script that relies on ZeRO-2/3 ignoring it
     seed: int = 0
+    compiled: bool = False  # the calls of backward and step run under torch.compile
 
     def route(self, rank, step, number):
         model = self.model
@@ -93,6 +106,17 @@ class Job(NamedTuple):
     @property
     def sums_in_fp32_under_zero1(self):
         return self.config.stage == 1 and self.config.fp32_sums
+
+    @property
+    def accumulates_by_hand(self):
+        return self.loop in ("by hand", "forwards first", "twice")
+
+    @property
+    def reads_between_passes(self):
+        """Whether it may read a `.grad` and start another pass in the same micro-batch, with no clear in between."""
+        actions = [action for actions in self.steps for action in actions]
+        guards_a_clear = any(each.clear == "hand if present" and each.kind in CLEARING for each in actions)
+        return guards_a_clear or (self.does("read") and self.accumulates_by_hand and self.config.micro_batches > 1)
 
     def does(self, *kinds):
         return any(action.kind in kinds for actions in self.steps for action in actions)

@@ -10,7 +10,7 @@ class KnownFault(NamedTuple):
     name: str
     releases: str
     avoided_in: Callable  # the same job, except that it keeps clear of the fault
-    example: Job  # fails on stock, and is wrong or hangs patched
+    example: Job  # fails on stock, and patched too without naming a cause
 
 
 def _with_one_route_in_unnoticed_passes(job):
@@ -19,7 +19,24 @@ def _with_one_route_in_unnoticed_passes(job):
     return job.with_model(route_varies="micro-batch") if is_exposed else job
 
 
+def _with_a_gradient_for_every_leaf(job):
+    may_have_no_gradient = "stem" in job.model.frozen and job.does("freeze")
+    is_exposed = job.model.leaf and may_have_no_gradient and job.model.route_varies == "rank"
+    return job.with_model(frozen=()) if is_exposed else job
+
+
 KNOWN_FAULTS = [
+    KnownFault(
+        "ZeRO-3 ranks fall out of step if, late in a job, a leaf module's output needs a gradient on only some",
+        "",
+        _with_a_gradient_for_every_leaf,
+        Job(
+            Config(stage=3, ranks=2),
+            Model(frozen=("stem",), leaf="tensor", route_varies="rank"),
+            steps=((), (Action("freeze"),), (), ()),
+            seed=45,
+        ),
+    ),
     KnownFault(
         "ZeRO-2 ranks that use different parameters in a pass that the engine does not notice fall out of step",
         "<0.18.3",

@@ -8,11 +8,12 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.ranks import RanksCrashed, RanksHung
 from ds_gradfix.verify.trial import PATCHED, on_ranks
 
+from .costs import Meter
 from .script import Script
 
 
 class Outcome(NamedTuple):
-    result: str  # right, wrong (in silence), warned (wrong, and the log says why), error or hang
+    result: str  # right, wrong (in silence), error or hang
     detail: str = ""
     digests: tuple = ()
     output: str = ""
@@ -40,5 +41,17 @@ def outcome_of(job, plugin=PATCHED):
     wrong, digests, logs = zip(*results)
     lines = [line for log in logs for line in log]
     if wrong[0]:
-        return Outcome("warned" if any("read .grad" in line for line in lines) else "wrong", wrong[0])
+        return Outcome("wrong", wrong[0])
     return Outcome("right", digests=digests, changes=tuple(line for line in lines if "changes results" in line))
+
+
+def costs_of(job, plugin=PATCHED):
+    """Those of each step, on the last rank."""
+
+    def work(device):
+        with Meter() as meter:
+            Script(job, folder, meter=meter).run()
+        return meter.steps
+
+    with tempfile.TemporaryDirectory() as folder:
+        return on_ranks(DEEPSPEED, work, job.config.ranks, plugin)[-1]

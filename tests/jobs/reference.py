@@ -50,10 +50,10 @@ class Reference:
             size /= total.norm() + 1e-30
             total.copy_(normalised(total))
 
-    def worst_miss(self, weights, clipping):
+    def worst_miss(self, weights, clipping, rate=RATE):
         """The largest error of an update, as a multiple of what rounding explains, with its parameter."""
         norm = float(torch.cat([total.flatten() for total in self.sums]).norm())
-        rate = RATE * min(1.0, clipping / (norm + 1e-6)) if clipping else RATE
+        rate *= min(1.0, clipping / (norm + 1e-6)) if clipping else 1.0
         misses = []
         for (name, before), after, total, size in zip(self.network.named_parameters(), weights, self.sums, self.sizes):
             before, after = before.detach().double(), after.double()

@@ -13,7 +13,7 @@ from torch import nn
 from . import engines
 from .job import BEFORE_A_MICRO_BATCH, WITHIN_A_STEP
 from .models import Branches, InjectedFailure, Network, loss_in
-from .reference import Reference
+from .reference import RATE, Reference
 
 _WITHOUT_STATES = {"load_optimizer_states": False}
 LOADS = {
@@ -28,11 +28,17 @@ class NothingToTrain(Exception):
     pass
 
 
-class Script:
-    """`observe` is called with each engine that trains the job's model."""
+def _call(function, *args, **kwargs):
+    return function(*args, **kwargs)
 
-    def __init__(self, job, folder, observe=lambda engine: None, device="cpu"):
-        self.job, self.folder, self.observe, self.device = job, folder, observe, device
+
+class Script:
+    """`observe` is called with each engine that trains the job's model. `meter` is told of each step and pass."""
+
+    def __init__(self, job, folder, observe=lambda engine: None, device="cpu", meter=None):
+        self.job, self.folder, self.observe, self.device, self.meter = job, folder, observe, device, meter
+        self.digest = hashlib.sha256()
+        self.run_engine = torch.compile(_call, backend="eager") if job.compiled else _call
         self.dtype = engines.DTYPES[job.config.precision]
         self.model, self.replicas = job.model, range(job.config.ranks)
         if job.config.tensor_parallel:
@@ -40,15 +46,15 @@ class Script:
         if job.model.spread == "autotp":
             self.replicas = [0]
         self.reference = Reference(self.model, self.dtype, device, engines.DTYPES.get(job.config.autocast))
-        self.accumulates_by_hand = job.loop in ("by hand", "forwards first", "twice")
-        self.step_number, self.generation, self.rival_engine = 0, 0, None
+        self.step_number, self.generation, self.rival_engine, self.critics = 0, 0, None, {}
         self.start_engine()
 
     def run(self):
         """Stops at the first wrong step. Returns what was wrong, if anything, and a digest of every weight."""
-        digest = hashlib.sha256()
         for number, actions in enumerate(self.job.steps):
             self.step_number = number
+            if self.meter:
+                self.meter.next_step()
             self.reference.start_from(engines.weights_of(self.engine))
             for action in actions:
                 if action.kind not in WITHIN_A_STEP:
@@ -56,13 +62,15 @@ class Script:
             self.train([action for action in actions if action.kind in WITHIN_A_STEP])
             weights = engines.weights_of(self.engine)
             miss, name = self.worst_miss(weights)
-            rivals = engines.weights_of(self.rival_engine) if self.rival_engine else []
-            digest.update(repr([weight.tolist() for weight in weights + rivals]).encode())
+            # The reference does not follow the rival, whose gradient some releases divide by this engine's steps.
+            has_rival = self.rival_engine and self.engine.gradient_accumulation_steps() == 1
+            rivals = engines.weights_of(self.rival_engine) if has_rival else []
+            self.digest.update(repr([weight.tolist() for weight in weights + rivals]).encode())
             anywhere = torch.tensor(miss, device=self.device)
             dist.all_reduce(anywhere, dist.ReduceOp.MAX)
             if anywhere > 1:
                 return f"step {self.step_number}: {name} is off by {miss:.3g} times what rounding explains", ""
-        return "", digest.hexdigest()
+        return "", self.digest.hexdigest()
 
     def worst_miss(self, weights):
         config = self.job.config
@@ -70,7 +78,8 @@ class Script:
             self.reference.take_muon_step()
             return self.reference.worst_miss(weights, clipping=0.0)
         self.reference.scale(config.loss_factor)
-        return self.reference.worst_miss(weights, config.clipping * config.loss_factor)
+        rate = RATE / 2 if config.edits_gradients else RATE
+        return self.reference.worst_miss(weights, config.clipping * config.loss_factor, rate)
 
     def start_engine(self, weights=()):
         from deepspeed.utils import set_z3_leaf_modules
@@ -81,7 +90,7 @@ class Script:
             parameter.data.copy_(weight)
         if self.job.model.leaf:
             set_z3_leaf_modules(network, [Branches])
-        accumulation = 1 if self.accumulates_by_hand else self.job.config.micro_batches
+        accumulation = 1 if self.job.accumulates_by_hand else self.job.config.micro_batches
         self.engine, self.inner_optimizer = engines.build_engine(network, self.job.config, accumulation)
         self.trainable = [parameter.requires_grad for parameter in network.parameters()]
         for parameter, trainable in zip(self.reference.network.parameters(), self.trainable):
@@ -98,49 +107,103 @@ class Script:
         # Every rank must fail, and at the same point, or no framework could go on.
         return x, target, "ab" if fails_after else self.job.route(rank, self.step_number, number), fails_after
 
-    def add_to_reference(self, number, fails_after=""):
-        share = 1.0 if self.job.config.sequence_parallel else 1 / len(self.replicas)
-        share /= 2 if fails_after and self.job.loop == "twice" else 1  # the first of its two passes fails
+    def add_to_reference(self, number, fails_after="", share=1.0):
+        share /= 1 if self.job.config.sequence_parallel else len(self.replicas)
         for rank in self.replicas:
             self.reference.add(self.batch(number, rank, fails_after), share, self.job.config.micro_batches)
 
     def loss(self, number, fails_after=""):
-        return loss_in(self.engine(*self.batch(number, fails_after=fails_after)))
+        model = self.engine.module if self.job.loop == "bare" else self.engine
+        return loss_in(model(*self.batch(number, fails_after=fails_after)))
 
     def backward(self, loss, is_last=True):
         if not loss.requires_grad:
             raise NothingToTrain("PyTorch raises here too")
-        engine, count, loss = self.engine, self.job.config.micro_batches, loss * self.job.config.loss_factor
+        with self.meter.backward_pass() if self.meter else contextlib.nullcontext():
+            self.run_engine(self.run_backward, loss * self.job.config.loss_factor, is_last)
+
+    def run_backward(self, loss, is_last):
+        engine, count = self.engine, self.job.config.micro_batches
         if self.job.loop == "trainer":
             engine.set_gradient_accumulation_boundary(is_last)
             engine.backward(loss / count, scale_wrt_gas=False)
-        elif self.job.loop == "direct":
+        elif self.job.loop in ("direct", "bare"):
             is_scaled = self.dtype is torch.float16 or self.job.config.autocast == "fp16"
             (engine.scale(loss) if is_scaled else loss).backward()
         elif self.job.loop == "twice":
             engine.backward(loss / (2 * count), retain_graph=True)
             engine.backward(loss / (2 * count))
         else:
-            engine.backward(loss / count if self.accumulates_by_hand else loss)
+            engine.backward(loss / count if self.job.accumulates_by_hand else loss)
 
     def train(self, actions=(), factor=1.0):
         count = self.job.config.micro_batches
         early = [self.loss(number) for number in range(count)] if self.job.loop == "forwards first" else None
+        spoils = any(action.kind == "spoil" for action in actions)
         for number in range(count):
-            for action in actions:
-                if action.before == number and action.kind in BEFORE_A_MICRO_BATCH:
+            now = [action for action in actions if action.before == number]
+            for action in now:
+                if action.kind in BEFORE_A_MICRO_BATCH:
                     getattr(self, action.kind)(action)
             if self.job.idle_clear:
                 engines.clear(self.job.idle_clear, self.engine, self.inner_optimizer)
-            self.backward((early[number] if early else self.loss(number)) * factor, is_last=number == count - 1)
+            loss = (early[number] if early else self.loss(number)) * factor
+            for action in now:
+                loss = self.critic(action)(loss[None])[0] if action.kind == "critic" else loss
+            with self.spoiling() if spoils else contextlib.nullcontext():
+                self.backward(loss, is_last=number == count - 1)
             self.add_to_reference(number)
+            for critic in self.critics.values():
+                critic.zero_grad()
+            if any(action.kind == "read" for action in now):
+                self.norms = [each.grad.norm() for each in self.engine.module.parameters() if each.grad is not None]
             if number == count - 1 and any(action.kind == "halve" for action in actions):
                 engines.halve_gradients(self.engine)
                 self.reference.scale(0.5)
-            if self.job.loop in ("engine", "direct") or number == count - 1:
-                self.engine.step()
+            if self.job.loop in ("engine", "direct", "bare") or number == count - 1:
+                self.run_engine(self.engine.step)
+        if spoils:
+            self.reference.sums[1].zero_()  # the stem's bias
 
     # The actions.
+
+    def spoiling(self):
+        bias = self.engine.module.stem.bias
+        return (
+            bias.register_hook(lambda gradient: gradient * math.nan) if bias.requires_grad else contextlib.nullcontext()
+        )
+
+    def critic(self, action):
+        key = action.accumulation, action.is_frozen
+        if key not in self.critics:
+            os.environ.pop("DS_GRADFIX_TIMEOUT", None)
+            self.critics[key] = engines.build_critic(*key, self.device)
+        return self.critics[key]
+
+    def swap(self, action):
+        """As for averaged weights."""
+        module, swaps = self.engine.module, dist.get_rank() == 0 or not action.alone
+        kept = engines.put_weights(module, action.swap, lambda name, values: 1 - values) if swaps else None
+        if action.saves:
+            self.engine.save_checkpoint(self.folder, f"swapped {self.step_number}")
+        else:
+            self.evaluate(action)
+        if swaps:
+            engines.put_weights(module, action.swap, lambda name, values: kept[name])
+
+    def noise(self, action):
+        for sign in (1, -1):
+            engines.put_weights(self.engine.module, action.swap, lambda name, values, sign=sign: values + sign * 0.01)
+        self.reference.start_from(engines.weights_of(self.engine))
+
+    def saliency(self, action):
+        if dist.get_rank() == 0:
+            self.probe(action)
+
+    def embed(self, action):
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                self.engine.module.stem(self.batch(-7)[0])
 
     def clear(self, action):
         engines.clear(action.clear, self.engine, self.inner_optimizer)
@@ -191,7 +254,7 @@ class Script:
 
     def restart(self, action):
         self.generation += 1
-        weights, self.rival_engine = engines.weights_of(self.engine), None
+        weights, self.rival_engine, self.critics = engines.weights_of(self.engine), None, {}
         engines.join_a_new_process_group(f"{self.folder}/store {self.generation}")
         self.start_engine(weights)
 
@@ -207,15 +270,20 @@ class Script:
         self.drop(action, math.nan)
 
     def fail(self, action):
+        has_failed = True
         with contextlib.suppress(InjectedFailure):
             self.backward(self.loss(-3, action.layer))
+            has_failed = False  # nothing before that layer needs a gradient
         if action.clear or self.job.idle_clear:
             self.clear(action._replace(clear=action.clear or self.job.idle_clear))
         else:
-            self.add_to_reference(-3, action.layer)
+            # Of two passes on one graph, the first fails.
+            self.add_to_reference(-3, action.layer, share=0.5 if has_failed and self.job.loop == "twice" else 1.0)
 
     def probe(self, action):
-        loss_in(self.engine.module(*self.batch(-4))).backward()
+        x, *rest = self.batch(-4)
+        loss_in(self.engine.module(x.requires_grad_(), *rest)).backward()
+        self.digest.update(repr(x.grad.tolist()).encode())
         self.clear(action)
 
     def rival(self, action):

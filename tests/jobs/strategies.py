@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version, may_hold
 
-from .job import BEFORE_A_MICRO_BATCH, CLEARS, Action, Config, Job, Model
+from .job import BEFORE_A_MICRO_BATCH, CLEARING, CLEARS, SWAPS, Action, Config, Job, Model
 
-ENTROPY = 80  # bytes, one for each pick
+ENTROPY = 112  # bytes, one for each pick
 
 
 def release_is(releases):
@@ -44,6 +44,7 @@ def config_from(pick):
         fetch_by_all_reduce=stage == 3 and pick(*[False] * 7, True),
         optimizes_frozen=not muon and pick(False, False, False, True),
         muon=muon,
+        edits_gradients=not muon and pick(*[False] * 7, True),
     )
 
 
@@ -68,13 +69,26 @@ def action_from(pick, config):
     kinds += ["evaluate", "stall", "resume", "resume", "restart", "overwrite", *["halve"] * (config.stage > 0)]
     if config.precision == "fp16 dynamic" or config.autocast == "fp16" or (config.precision == "bf16" and config.stage):
         kinds += ["overflow"] * 3  # the configs that skip such a step
+    kinds += ["swap", "swap", "noise", "read", "read", "critic", "critic"]
+    # On stock too, a pass involves the other ranks as soon as it fills a bucket, or gathers a weight.
+    kinds += ["saliency", "embed"] if config.stage < 3 else ["embed"] * (config.persistent > config.tensor_parallel)
+    if config.edits_gradients and config.stage and release_is("<0.19.8"):  # later releases skip the step
+        kinds += ["spoil"] * 12 * (config.precision == "fp32" and not (config.autocast or config.clipping))
     kind = pick(*kinds)
+    if kind == "saliency" and config.bucket < 1000 and (config.stage == 2 or config.overlap):
+        kind = "probe"
+    if kind in ("swap", "noise"):
+        ways = SWAPS[:-1] if config.stage == 3 else SWAPS  # where ZeRO-3 keeps the weights is its own affair
+        return Action(kind, swap=pick(*ways), saves=pick(True, False), alone=config.stage < 3 and pick(False, True))
+    if kind in ("critic", "read"):
+        before = pick(*range(config.micro_batches))
+        return Action(kind, before=before, accumulation=pick(1, 2, 3, 4), is_frozen=pick(False, True))
     # With offload, the inner optimizer's zero_grad would take away the host's buffer.
     clears = [way for way in CLEARS if not (way == "inner optimizer" and config.offload)]
     return Action(
         kind,
         layer=pick("a", "b", "head") if kind in ("freeze", "thaw", "fail", "overwrite") else "a",
-        clear=pick(*clears, *[""] * 3 * (kind == "fail")) if kind in (*BEFORE_A_MICRO_BATCH, "clear") else "engine",
+        clear=pick(*clears, *[""] * 3 * (kind == "fail")) if kind in (*CLEARING, "clear") else "engine",
         before=pick(0, 0, config.micro_batches - 1) if kind in BEFORE_A_MICRO_BATCH else 0,
         load=pick("all", "all", "module only", "no states", "older tag") if kind == "resume" else "all",
     )
@@ -90,7 +104,8 @@ def in_parallel_form(job, pick):
     if not form:
         return job
     # DeepSpeed keeps these forms' process groups in globals, which a restart leaves stale and all engines share.
-    left_out = ("restart",) if form == "experts" else ("restart", "rival")
+    left_out = ("restart", "critic") if form == "experts" else ("restart", "rival", "critic")
+    left_out += ("saliency",) * (form in ("experts", "autotp"))  # whose layer has collectives
     job = job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
     if form in ("hpz", "sequence"):
         return job.with_config(hpz=form == "hpz", sequence_parallel=form == "sequence")
@@ -109,9 +124,9 @@ def job_from(entropy):
 
     config = config_from(pick)
     loops = [*["engine"] * 5, "trainer", "trainer", "by hand", "forwards first", "twice"]
-    loop = pick(*loops, *["direct"] * 3 * (config.stage > 0 and release_is(">=0.18.3")))
+    loop = pick(*loops, *["direct", "direct", "direct", "bare"] * (config.stage > 0 and release_is(">=0.18.3")))
     steps = [tuple(action_from(pick, config) for _ in range(pick(0, 0, 0, 1, 1, 2))) for _ in range(3)]
-    ignores_clears = config.stage >= 2 and loop in ("engine", "trainer", "direct")
+    ignores_clears = config.stage >= 2 and loop in ("engine", "trainer", "direct", "bare")
     job = Job(
         config,
         model_from(pick, config),
@@ -119,7 +134,14 @@ def job_from(entropy):
         loop,
         idle_clear=pick(*[""] * 6, "engine", "module", "hand") if ignores_clears else "",
         seed=pick(*range(100)),
+        compiled=pick(*[False] * 127, True),  # it takes many times as long
     )
+    if loop == "bare":  # which leaves out the engine's autocast
+        job = job.with_config(autocast="").with_actions(
+            lambda each: Action("evaluate") if each.kind == "overflow" else each
+        )
+    if loop in ("direct", "bare") or config.tensor_parallel:
+        job = job.with_actions(lambda action: Action("evaluate") if action.kind == "critic" else action)
     is_plain_pair = config.ranks == 2 and not (config.tensor_parallel or config.muon)
     return in_parallel_form(job, pick) if is_plain_pair else job
 
