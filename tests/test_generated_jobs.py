@@ -134,6 +134,10 @@ HARD_JOBS = {
         )
         for config, way in zip((Config(2, 2, precision="bf16"), Config(3, 2), FP32_SUMS, Config(1)), SWAPS)
     },
+    "swapped_in_for_a_save_before_any_step": Job(
+        Config(3, precision="bf16"), steps=((Action("swap"), Action("noise")), ())
+    ),
+    "saliency_cleared_by_bf16_optimizer": Job(FP32_SUMS, steps=second_step(Action("saliency", clear="optimizer"))),
     "exported_on_rank_0": Job(Config(ranks=2, precision="bf16"), steps=second_step(Action("swap", alone=True))),
     **{
         f"weight_noise_at_stage_{stage}": Job(Config(stage, precision="bf16"), steps=second_step(Action("noise")))

@@ -13,7 +13,7 @@ from typing import Any, Iterable, NamedTuple
 import torch
 from torch.nn import Parameter
 
-# Their code touches `.grad` for reasons of its own, except in a function named `zero_grad`.
+# Their code touches `.grad` for reasons of its own, except in a function named `zero_grad` or a helper of one.
 _LIBRARIES = ("torch", "deepspeed", "ds_gradfix")
 _real_grad: Any = torch.Tensor.grad
 _open: weakref.WeakSet[ClearWatch] = weakref.WeakSet()
@@ -91,7 +91,9 @@ def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None
     caller = sys._getframe(2)
     in_zero_grad = caller.f_code.co_name == "zero_grad"
     if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        return
+        in_zero_grad = caller.f_back is not None and caller.f_back.f_code.co_name == "zero_grad"
+        if not in_zero_grad:
+            return
     key = id(parameter)
     for watch in list(_open):
         # What replaces a None that the script has just found may be meant for unused parameters alone.

@@ -16,7 +16,7 @@ from .....views.optimizers import as_bf16_optimizer
 from ...checkpoint.seams import LOAD
 from ...zero.names import names_in
 from . import PATCH
-from .parts import Part, adopt, written_among
+from .parts import Part, adopt, adopted_meanwhile, written_among
 from .watches import PartitionWatch, Watch, WholeWatch
 
 
@@ -99,10 +99,11 @@ def save(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     """Scripts swap in averaged weights for a save, so only a step shows that written ones are to be trained."""
     watch = _WATCH.of(engine)
     written = [] if watch is None else written_among(watch.suspects())
-    if watch is not None and written and engine.global_steps == 0:  # the master copy has nothing to lose yet
-        _adopt(written)
-        watch.look_at_all()
-    elif written and is_first_to_say(f"{PATCH.id}/save"):
+    if written and engine.global_steps == 0:  # the checkpoint's master copy has no training to lose yet
+        PATCH.acted()
+        with adopted_meanwhile(written):
+            return original(engine, *args, **kwargs)
+    if written and is_first_to_say(f"{PATCH.id}/save"):
         say(
             "save_checkpoint stores the optimizer's fp32 copy without what the script has written to "
             f"{_names(engine, written)} since the last step. To resume from the written weights, call "

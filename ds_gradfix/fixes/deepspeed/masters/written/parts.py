@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -63,3 +64,16 @@ def adopt(part: Part) -> None:
     for kept, values in part.chunks():
         values = values.to(kept.device)
         kept.copy_(torch.where(kept.to(values.dtype) != values, values.to(kept.dtype), kept))
+
+
+@contextlib.contextmanager
+def adopted_meanwhile(parts: Sequence[Part]) -> Iterator[None]:
+    """The masters' own values wait on the host."""
+    set_aside = [(kept, kept.to("cpu", copy=True)) for part in parts for kept, _ in part.chunks()]
+    try:
+        for part in parts:
+            adopt(part)
+        yield
+    finally:
+        for kept, values in set_aside:
+            kept.copy_(values)

@@ -44,9 +44,6 @@ class Watch:
         """The weights and their master copies now agree."""
         self._overruled.clear()
 
-    def look_at_all(self) -> None:
-        """At the next step, since a master copy has changed."""
-
     def has_moved(self) -> bool:
         return False
 
@@ -128,9 +125,6 @@ class WholeWatch(Watch):
         self._addresses = list(map(torch.Tensor.data_ptr, self._params))
         self._versions = [] if self._can_be_read else list(map(_VERSION, self._params))
         self._fingerprint = self._take_fingerprint()
-
-    def look_at_all(self) -> None:
-        self._fingerprint = None
 
     def has_moved(self) -> bool:
         return self._addresses != list(map(torch.Tensor.data_ptr, self._params))
