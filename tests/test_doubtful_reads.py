@@ -5,7 +5,8 @@ import inspect
 import pytest
 import torch
 from jobs import engines
-from jobs.job import Config, Job
+from jobs.job import Action, Config, Job
+from jobs.outcome import outcome_of
 from jobs.script import Script
 from support import require
 
@@ -71,6 +72,13 @@ def test_the_error_names_the_line_and_both_ways_out(stage, read):
     message = miss_of_two_passes(stage, read)
     assert f"{__file__}:{inspect.getsourcelines(read)[1] + 1} read .grad of stem.weight" in message
     assert "engine.zero_grad()" in message and "safe_get_full_grad" in message
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_guarded_clear_is_refused_with_no_forward_call_after_it(stage):
+    require(DEEPSPEED)
+    job = Job(Config(stage), steps=((Action("drop", clear="hand if present"),),), loop="forwards first")
+    assert " read .grad of " in outcome_of(job).detail
 
 
 @pytest.mark.parametrize("stage", [2, 3])

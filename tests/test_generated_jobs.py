@@ -179,6 +179,13 @@ ON_SOME_RELEASES = {
             loop="direct",
         ),
     ),
+    **{
+        f"{action.kind}_of_weights_that_autocast_gathers": (
+            ">=0.17.2",
+            Job(Config(3, 2, persistent=True, clipping=0.03, micro_batches=2, autocast="bf16"), steps=((action,), ())),
+        )
+        for action in (Action("overwrite"), Action("swap", swap="in place", saves=False))
+    },
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),

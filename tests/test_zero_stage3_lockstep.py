@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from jobs.job import Action, Config, Job
+from jobs.outcome import outcome_of
+from support import require
 from zero_support import any_shared_route, assert_matches, assert_names_a_rank_without, assert_refused
 
+from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, squared_error, zero
 from ds_gradfix.verify.fixtures.deepspeed.zero import DIVERGED, branch_by_rank
 
@@ -27,6 +31,12 @@ def test_a_module_that_one_rank_skips_from_the_start(config):
 @CONFIGS
 def test_a_module_that_one_rank_first_runs_later(config):
     assert_refused(config, 2, DIVERGED, "rank 1 runs branches.b", route=lambda b: "ab" if b == (1, 2, 1) else "a")
+
+
+def test_a_call_on_one_rank_while_the_order_is_recorded():
+    require(DEEPSPEED)
+    job = Job(Config(3, ranks=2, persistent=True), steps=((), (Action("embed"),), ()))
+    assert f"{DIVERGED}: they ran different modules while DeepSpeed was recording" in outcome_of(job).detail
 
 
 class PicksAParameter(Net):

@@ -148,3 +148,8 @@ def as_micro_batch(optimizer: AnyZero, number: int) -> Iterator[None]:
         yield
     finally:
         optimizer.micro_step_id = actual
+
+
+def travels_in(param: torch.Tensor) -> torch.dtype:
+    """The dtype in which it is gathered and reduced, which `torch_autocast` lowers. It was renamed in 0.17.6."""
+    return getattr(param, "comm_dtype", getattr(param, "autocast_dtype", param.dtype))

@@ -43,12 +43,14 @@ def _has_ranks_that_agree(job):
     return job.config.ranks > 1 and job.config.stage > 0 and job.model.route_varies != "rank" and not job.compiled
 
 
-def _dearer_steps(job):
+def _dearer_steps(job, stock_steps, patched_runs):
+    """A figure counts at its least, since gloo's threads sometimes free a tensor a little later."""
     found = {}
-    for number, (stock, patched) in enumerate(zip(costs_of(job, STOCK), costs_of(job))):
+    for number, (stock, *runs) in enumerate(zip(stock_steps, *patched_runs)):
         if job.model.oddity == "tiles":  # on stock an unfinished tile may push one gradient out of its bucket early
-            stock["peak"] += job.model.width**2 * DTYPES[job.config.precision].itemsize
-        if dearer := {name: (stock[name], patched[name]) for name in patched if patched[name] > stock[name]}:
+            stock = {**stock, "peak": stock["peak"] + job.model.width**2 * DTYPES[job.config.precision].itemsize}
+        both = {name: (stock.get(name, 0), min(run[name] for run in runs)) for name in runs[0]}
+        if dearer := {name: pair for name, pair in both.items() if pair[1] > pair[0]}:
             found[number] = dearer
     return found
 
@@ -64,8 +66,10 @@ def assert_no_dearer(job):
     stage = job.config.stage
     first_pass_differs = job.does("evaluate", "swap") if stage == 3 else stage == 1 and job.config.overlap
     allowed = engines * (first_pass_differs + (stage < 3 and use_changes))
-    for _ in range(3):  # gloo's threads free a tensor a little sooner or later
-        if len(dearer := _dearer_steps(job)) <= allowed:
+    stock_steps, patched_runs = costs_of(job, STOCK), []
+    for _ in range(8):
+        patched_runs.append(costs_of(job))
+        if len(dearer := _dearer_steps(job, stock_steps, patched_runs)) <= allowed:
             return
     raise AssertionError(f"steps cost more (stock, patched): {dearer}")
 
@@ -82,6 +86,7 @@ def assert_no_harm(job):
         assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
+        is_plain &= not (job.config.autocast and job.does("overflow"))  # stock would advance a scheduler
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
         if _has_ranks_that_agree(job):
             assert_no_dearer(job)

@@ -25,7 +25,20 @@ def _with_a_gradient_for_every_leaf(job):
     return job.with_model(frozen=()) if is_exposed else job
 
 
+def _resuming_without_states(job):
+    is_exposed = job.model.spread == "experts" and job.config.stage == 0 and job.config.precision == "fp32"
+    if not (is_exposed and job.does("resume")):
+        return job
+    return job.with_actions(lambda action: action._replace(load="no states"))
+
+
 KNOWN_FAULTS = [
+    KnownFault(
+        "A model with experts, in fp32 and without ZeRO, cannot load its optimizer's state",
+        "<0.19.3",
+        _resuming_without_states,
+        Job(Config(stage=0, ranks=2), Model(spread="experts"), steps=((), (Action("resume"),))),
+    ),
     KnownFault(
         "ZeRO-3 ranks fall out of step if, late in a job, a leaf module's output needs a gradient on only some",
         "",

@@ -137,8 +137,9 @@ def job_from(entropy):
         compiled=pick(*[False] * 127, True),  # it takes many times as long
     )
     if loop == "bare":  # which leaves out the engine's autocast
+        # Once a script trains in this way, a saliency map's pass is the engine's too, and involves every rank.
         job = job.with_config(autocast="").with_actions(
-            lambda each: Action("evaluate") if each.kind == "overflow" else each
+            lambda each: Action("evaluate") if each.kind in ("overflow", "saliency") else each
         )
     if loop in ("direct", "bare") or config.tensor_parallel:
         job = job.with_actions(lambda action: Action("evaluate") if action.kind == "critic" else action)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 
+from ..zero import travels_in
 from . import (
     Holding,
     Identity,
@@ -101,8 +102,7 @@ def _dtypes(engine: Any, optimizers: Optimizers) -> Iterator[torch.dtype]:
     yield engine.communication_data_type
     for parameter in optimizers.parameters():
         yield parameter.dtype
-        for name in ("comm_dtype", "autocast_dtype"):  # set by torch_autocast; the latter before 0.17.6
-            yield getattr(parameter, name, parameter.dtype)
+        yield travels_in(parameter)
 
 
 def _weights(gathers_exactly: bool, parameter: Any) -> Holding:

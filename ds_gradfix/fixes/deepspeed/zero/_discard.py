@@ -50,7 +50,8 @@ def holds_sums(optimizer: Any) -> bool:
     if isinstance(optimizer, BF16_Optimizer):
         return any(map(any, optimizer.fp32_groups_has_gradients))
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3):
-        return bool(optimizer.micro_step_id)
+        # Newer releases count a pass only when the next forward call comes.
+        return bool(optimizer.micro_step_id or getattr(optimizer, "_epilogue_ran_this_backward", False))
     if optimizer.cpu_offload and (optimizer.partition_gradients or optimizer.norm_for_param_grads):
         return True
     if any(optimizer.averaged_gradients.values()) or any(getattr(optimizer, "all_grad_tensors", {}).values()):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from .....errors import GradfixError
 from .....views.layout import Piece
 from .....views.layout.deepspeed_masters import Optimizers
+from .....views.zero import travels_in
 from ...zero._collectives import least_over_ranks
 from .fingerprints import batches_of, fingerprint
 from .parts import Part, written_among
@@ -64,6 +65,15 @@ def _values_of(param: torch.Tensor, piece: Piece) -> torch.Tensor:
     return param.detach().reshape(-1).narrow(0, piece.start, piece.length)
 
 
+def _unrounded_values_of(param: Any, piece: Piece) -> torch.Tensor:
+    """Under `torch_autocast`, ZeRO-3 gathers in half precision. What that alone has changed was not written."""
+    values = _values_of(param, piece)
+    if travels_in(param) == param.dtype:
+        return values
+    partition = param.ds_tensor.data[: piece.length].to(values.device)
+    return torch.where(values == partition.to(travels_in(param)), partition, values)
+
+
 class PartitionWatch(Watch):
     """For ZeRO-3, where `GatheredParameters` copies what the script wrote to the partition, which autograd counts."""
 
@@ -85,7 +95,7 @@ class PartitionWatch(Watch):
             if id(param) in self._overruled:
                 continue
             if id(param) in in_place and is_whole:
-                found.append(Part(param, master, piece, _values_of(param, piece)))
+                found.append(Part(param, master, piece, _unrounded_values_of(param, piece)))
             elif id(param) in partitioned:
                 found.append(Part(param, master, piece, param.ds_tensor.data[: piece.length]))
         return found

@@ -12,7 +12,7 @@ from .....registry import Field, Original
 from .....views.stage3 import Coordinator, Stage3, bucket_to_reduce, coordinator_of
 from ...engine.lifetime import HANDSHAKE
 from . import PATCH
-from .journal import GATHER, PASS, REDUCE, STEP, Lockstep
+from .journal import GATHER, PASS, REDUCE, STEP, Lockstep, diverged
 
 
 class _Member(NamedTuple):
@@ -81,7 +81,12 @@ def before_pass(original: Original, coordinator: Coordinator) -> Any:
     member = _OF_COORDINATOR.of(coordinator)
     if member and not coordinator.is_complete_trace():  # only then does it hold collectives
         member.lockstep.note((PASS,), coordinator, member.group)
-    return original(coordinator)
+    try:
+        return original(coordinator)
+    except RuntimeError as error:
+        if "Detected a disagreement" not in str(error):
+            raise
+        raise diverged("they ran different modules while DeepSpeed was recording their order") from error
 
 
 def before_step(original: Original, optimizer: Stage3) -> Any:

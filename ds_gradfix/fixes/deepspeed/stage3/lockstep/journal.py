@@ -38,7 +38,7 @@ _DESCRIPTION_BYTES = 400
 Entry = Tuple[int, ...]  # an action, then the `ds_id` of each parameter
 
 
-def _diverged(how: str) -> PeerError:
+def diverged(how: str) -> PeerError:
     PATCH.acted()
     return PeerError(f"ZeRO-3 ranks have diverged: {how}. {_WAY_OUT}")
 
@@ -75,7 +75,7 @@ class Lockstep:
         get_accelerator().synchronize()
         ours, position, before = departure
         if not self._departures.depart(f"{ours} at position {position}", group):
-            raise _diverged(
+            raise diverged(
                 f"rank {dist.get_rank()} runs {ours} where earlier passes ran {before}, and not every rank does so"
             )
 
@@ -88,7 +88,7 @@ class Lockstep:
         get_accelerator().synchronize()
         name = self.names.get(number, f"parameter {number}")
         if not self._departures.depart(f"the code that reads {name}", group):
-            raise _diverged(f"rank {dist.get_rank()} gathers {name} on its own, and not every rank does so")
+            raise diverged(f"rank {dist.get_rank()} gathers {name} on its own, and not every rank does so")
 
     def note(self, entry: Entry, coordinator: Coordinator | None, group: Any) -> None:
         """Without a coordinator, the ranks compare whether or not the order is recorded."""
@@ -104,7 +104,7 @@ class Lockstep:
             self._checks_left -= 1
         journal, digest, self._journal, self._digest = self._journal, self._digest, [], 0
         if not same_on_all_ranks([digest], group)[0]:
-            raise _diverged(self._first_difference(journal, group))
+            raise diverged(self._first_difference(journal, group))
         self._departures.confirmed = self._departures.collectives
 
     def _first_difference(self, journal: list[Entry], group: Any) -> str:
