@@ -186,6 +186,10 @@ ON_SOME_RELEASES = {
         )
         for action in (Action("overwrite"), Action("swap", swap="in place", saves=False))
     },
+    "swapped_after_an_evaluation_under_autocast": (
+        ">=0.17.2,<0.19",  # with no master copy, the rounded weights that the script was handed stay
+        Job(Config(3, 2, clipping=0.03, autocast="bf16"), steps=second_step(Action("evaluate"), Action("swap"))),
+    ),
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),

@@ -9,6 +9,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import torch
 
 from .....views.layout import Piece
+from .....views.zero import travels_in
 
 _CHUNK = 2**24  # elements compared at a time, which bounds the memory that a comparison takes
 
@@ -29,12 +30,21 @@ class Part(NamedTuple):
             values = values.view(master.shape)
         return zip(master.split(_CHUNK), values.split(_CHUNK))
 
+    def difference(self, kept: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """Of one chunk from its rounded master. ZeRO-3 may have handed the script weights in a coarser dtype."""
+        kept = kept.to(values.device, values.dtype)
+        found = values - kept
+        if hasattr(self.param, "ds_tensor") and (coarse := travels_in(self.param)) != values.dtype:
+            from_coarse = values - kept.to(coarse)
+            found = torch.where(from_coarse.abs() < found.abs(), from_coarse, found)
+        return found
+
 
 def _sizes(part: Part) -> torch.Tensor:
     """The largest difference from the rounded master, the largest value, and the 2-norms of both."""
     rows = []
     for kept, values in part.chunks():
-        both = (values - kept.to(values.device, values.dtype), values)
+        both = (part.difference(kept, values), values)
         norms = [torch.linalg.vector_norm(each, order, dtype=torch.float32) for order in (math.inf, 2) for each in both]
         rows.append(torch.stack(norms))
     table = torch.stack(rows)
@@ -63,7 +73,7 @@ def adopt(part: Part) -> None:
     """Where the weight is still the rounded master, the master keeps its further bits."""
     for kept, values in part.chunks():
         values = values.to(kept.device)
-        kept.copy_(torch.where(kept.to(values.dtype) != values, values.to(kept.dtype), kept))
+        kept.copy_(torch.where(part.difference(kept, values) != 0, values.to(kept.dtype), kept))
 
 
 @contextlib.contextmanager
