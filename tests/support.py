@@ -28,10 +28,15 @@ def state_of(patch_id):
     return activation.REGISTRY.status_if_enabled(patch_id)
 
 
-def assert_right(framework, fixture, plugin=PATCHED, device="cpu", eager=False):
+def verdict_of(framework, fixture, plugin, device, **options):
+    """The tests' own process may have started CUDA, and then cannot fork ranks that use it."""
+    return run_fixture(framework, fixture, plugin, device, fresh=device == "cuda", **options)
+
+
+def assert_right(framework, fixture, plugin=PATCHED, device="cpu", **options):
     if obstacle := fixture.obstacle(framework, device, gpus=fixture.ranks):
         pytest.skip(obstacle)
-    verdict = run_fixture(framework, fixture, plugin, device, eager=eager)
+    verdict = verdict_of(framework, fixture, plugin, device, **options)
     if verdict.result == "unsupported":
         pytest.skip(verdict.detail)
     assert verdict.right, f"{verdict}\n{verdict.output}"
@@ -41,12 +46,12 @@ def assert_right(framework, fixture, plugin=PATCHED, device="cpu", eager=False):
 def assert_proves(framework, fixture, device="cpu"):
     """Patched is right. Stock fails where the fault is declared, and where stock is right no bit changes."""
     patched = assert_right(framework, fixture, device=device)
-    stock = run_fixture(framework, fixture, STOCK, device)
+    stock = verdict_of(framework, fixture, STOCK, device)
     row = state_of(fixture.proves) if fixture.proves else None
     assert row is None or row.state in (State.APPLIED, State.NOT_NEEDED, State.PENDING), row
     if row and row.state is not State.NOT_NEEDED and may_hold(fixture.fails_on, row.version):
         assert not stock.right or fixture.is_hidden_on(row.version), "stock passes: the fixture does not show the fault"
-        without = run_fixture(framework, fixture, Plugin(disable=(fixture.proves,)), device)
+        without = verdict_of(framework, fixture, Plugin(disable=(fixture.proves,)), device)
         assert not without.right, f"it passes without {fixture.proves}"
     elif stock.result == "ok":
         assert patched.digests == stock.digests, "stock is right, and the patched result differs from it"

@@ -48,8 +48,8 @@ def train(device, stages=1, chunks=1, ddp=(), frozen=gpt.NOTHING, plant=None, ch
     config.finalize_model_grads_func = distributed.finalize_model_grads
     models = []
     for chunk, stage in enumerate(range(dist.get_rank() % stages, stages * chunks, stages)):
-        model = gpt._build(config, device, True, stage, stages * chunks, chunk if chunks > 1 else None)
-        gpt._set_weights(model, stage, True, frozen)
+        model = gpt.build(config, device, True, stage, stages * chunks, chunk if chunks > 1 else None)
+        gpt.set_weights(model, stage, True, frozen)
         models.append(jobs.data_parallel(config, model.to(config.params_dtype), **ddp))
     settings = optimizer.OptimizerConfig(
         lr=0.01, clip_grad=0.1, bf16=config.bf16, use_distributed_optimizer="use_distributed_optimizer" in ddp

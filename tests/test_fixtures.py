@@ -6,6 +6,7 @@ from support import assert_proves, assert_right
 
 from ds_gradfix.fixes import FRAMEWORKS
 from ds_gradfix.verify.fixture import fixtures_of, is_installed
+from ds_gradfix.verify.gpus import why_not_eager
 from ds_gradfix.verify.trial import preload
 
 SHIPPED = [pytest.param(f, fixture, id=f"{f.name}-{fixture.name}") for f in FRAMEWORKS for fixture in fixtures_of(f)]
@@ -20,8 +21,8 @@ def test_fixture(framework, fixture, device):
     if device == "cpu":
         preload(framework)
     assert_proves(framework, fixture, device)
-    if device == "cuda" and fixture.ranks > 1:
-        assert_right(framework, fixture, device=device, eager=True)
+    if device == "cuda" and fixture.ranks > 1 and not why_not_eager():
+        assert_right(framework, fixture, device=device, transport="eager")
 
 
 @pytest.mark.parametrize(("framework", "fixture"), SHIPPED)

@@ -82,7 +82,7 @@ run_ranks(lambda: (os.write(report, b"%d\\n" % os.getpid()), time.sleep(60)), 1,
     assert not is_running(rank)
 
 
-def test_fixtures_run_in_new_interpreters_as_they_do_on_gpus():
+def test_fixtures_run_in_new_interpreters_too():
     require(DEEPSPEED)
     fixture = next(fixture for fixture in fixtures_of(DEEPSPEED) if fixture.name == "pipeline_rotary")
     assert run_fixture(DEEPSPEED, fixture, fresh=True).result == "ok"

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from typing import Iterator
+from typing import Iterator, Sequence
+
+from .workers import WorkerFailed, side_by_side
 
 TIME_LIMIT = 900
 _LOAD = "import sys; from deepspeed.ops import op_builder; getattr(op_builder, sys.argv[1] + 'Builder')().load()"
@@ -38,6 +41,16 @@ def obstacle(op: str, device: str) -> str:
     if (op, device) not in _problems:
         _problems[op, device] = _build(op, device)
     return _problems[op, device]
+
+
+def build_side_by_side(ops: Sequence[str], device: str, deadline: float) -> None:
+    """Afterwards `obstacle` answers at once."""
+
+    def keep(op: str, problem: str | WorkerFailed) -> None:
+        if _problems is not None:
+            _problems[op, device] = str(problem)
+
+    side_by_side({op: functools.partial(obstacle, op, device) for op in ops}, len(ops), keep, deadline)
 
 
 def _build(op: str, device: str) -> str:

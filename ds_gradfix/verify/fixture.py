@@ -34,6 +34,7 @@ class Fixture(NamedTuple):
     needs_op: str = ""  # one of DeepSpeed's compiled ops, such as "CPUAdam"
     gpu_only: bool = False
     races_on: str = ""  # if the fault is a race between streams: the releases on which the emulated device shows it
+    tries_the_check: bool = False
 
     def is_hidden_on(self, version: str | None) -> bool:
         return bool(self.hidden_on) and may_hold(self.hidden_on, version)

@@ -1,8 +1,11 @@
-"""Give ranks their GPUs, also where there are fewer GPUs than ranks."""
+"""Describe the GPUs and give them to ranks, also where there are fewer GPUs than ranks."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+import subprocess
+from typing import Any, NamedTuple
 
 from ..fixes import TORCH
 from ..registry.releases import installed_version, may_hold
@@ -10,6 +13,32 @@ from ..registry.releases import installed_version, may_hold
 # NCCL refuses two ranks on one GPU only if they claim the same host. As two hosts they must talk through sockets.
 _AS_SEPARATE_HOSTS = {"NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 _NCCL_WARNING = re.compile(r"NCCL WARN (.+)")
+START_SECONDS = 10.0  # what a rank may take to start CUDA and NCCL, beside others that do so
+TALK_LIMIT = 60.0
+
+
+class Machine(NamedTuple):
+    gpus: list[dict[str, Any]]
+    versions: dict[str, str | None]  # of the driver, CUDA and NCCL
+
+
+def describe_machine() -> Machine:
+    """Starts CUDA."""
+    import torch
+
+    gpus = [
+        {"name": gpu.name, "memory_mib": gpu.total_memory >> 20, "capability": f"{gpu.major}.{gpu.minor}"}
+        for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    ]
+    nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else None
+    return Machine(gpus, {"cuda": torch.version.cuda, "nccl": nccl, "driver": _driver()})
+
+
+def _driver() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.partition("\n")[0]
+    return None
 
 
 def variables_for(rank: int, world: int, gpus: int) -> dict[str, str]:
@@ -26,8 +55,14 @@ def why_not_eager() -> str:
     return f"torch {version} hangs with device_id" if may_hold(">2.6.0,<2.7.1", version) else ""
 
 
-def talk_through_nccl() -> None:
-    """On each rank: all that fixtures ask of NCCL, with no framework and no patch."""
+def compute() -> float:
+    import torch
+
+    return torch.ones(1, device="cuda").item()
+
+
+def talk() -> None:
+    """On each rank: all that fixtures ask of the process group, with no framework and no patch."""
     import torch
     import torch.distributed as dist
 
@@ -43,10 +78,13 @@ def talk_through_nccl() -> None:
         raise RuntimeError(f"{world} ones add up to {value.item()}")
 
 
-def refusal(world: int, gpus: int, eager: bool, error: str, output: str) -> str:
-    """Why `talk_through_nccl` failed. NCCL gives the cause in its log, and torch's error often lacks it."""
+def refusal(world: int, gpus: int, transport: str, error: str, output: str) -> str:
+    """Why `talk` failed. NCCL gives the cause in its log, and torch's error often lacks it."""
     warning = _NCCL_WARNING.search(output)
     cause = warning.group(1) if warning else " ".join(error.split())
     how = f"{world} rank{'s' * (world > 1)} on {min(world, gpus)} GPU{'s' * (min(world, gpus) > 1)}"
+    if transport == "gloo":
+        return f"gloo does not run {how}: {cause[:300].rstrip('.')}."
+    eager = transport == "eager"
     advice = " Sharing a GPU needs the compute mode Default, and is not supported by NVIDIA." if world > gpus else ""
     return f"NCCL does not run {how}{' with eager communicators' * eager}: {cause[:300].rstrip('.')}.{advice}"

@@ -51,24 +51,25 @@ def run_ranks(
     limit: float = TIME_LIMIT,
     idle_limit: float | None = IDLE_LIMIT,
     fresh: bool = False,
-    eager: bool = False,
+    transport: str = "",
 ) -> list[Any]:
-    """What `work` returned on each rank, with the default process group ready: gloo on "cpu", NCCL on "cuda".
+    """What `work` returned on each rank, with the default process group ready.
 
-    CPU ranks are forked, so they inherit the imported frameworks and start at once. CUDA cannot be forked: there, or
-    with `fresh`, each rank is a new interpreter and `work` must pickle. CPU ranks that have all been asleep for
+    Ranks are forked, so they inherit the imported frameworks and start at once. A process that has started CUDA needs
+    `fresh`: each rank is then a new interpreter, and `work` must pickle. CPU ranks that have all been asleep for
     `idle_limit` seconds count as hung, which is both quicker than `limit` and fairer to a busy machine.
 
-    Ranks share GPUs if there are too few. With `eager`, NCCL makes each communicator with its group, not at first use.
+    On "cuda", ranks share GPUs if there are too few. They talk through NCCL, which makes each communicator at its first
+    use, or with its group if `transport` is "eager". With "gloo" they talk as CPU ranks do.
     """
-    context: Any = multiprocessing.get_context("spawn" if fresh or device == "cuda" else "fork")
+    context: Any = multiprocessing.get_context("spawn" if fresh else "fork")
     processes, pipes = [], []
     with tempfile.TemporaryDirectory(prefix="ds_gradfix-") as folder:
         try:
             for rank in range(world):
                 reader, writer = context.Pipe(duplex=False)
                 pipes.append(reader)
-                join = functools.partial(_join_process_group, rank, world, device, folder, eager)
+                join = functools.partial(_join_process_group, rank, world, device, folder, transport)
                 process = context.Process(target=_rank_main, args=(join, work, rank, folder, limit, writer))
                 process.start()
                 processes.append(process)
@@ -127,7 +128,9 @@ def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
 def _rank_main(
     join: Callable[[], None], work: Callable[[], Any], rank: int, folder: str, limit: float, results: Any
 ) -> None:
-    _end_with_parent(limit)
+    end_with_parent(signal.SIGKILL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(int(limit) + 10)  # for systems without prctl
     log = os.open(os.path.join(folder, f"rank {rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
@@ -143,15 +146,13 @@ def _rank_main(
     signal.pause()  # stay connected, as a real job does, or peers would report a closed socket instead of the cause
 
 
-def _end_with_parent(limit: float) -> None:
+def end_with_parent(by: signal.Signals) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(int(limit) + 10)  # for systems without prctl
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
-def _join_process_group(rank: int, world: int, device: str, folder: str, eager: bool) -> None:
+def _join_process_group(rank: int, world: int, device: str, folder: str, transport: str) -> None:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     # Without LOCAL_SIZE, old releases of DeepSpeed call numactl to count CPU devices.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
@@ -169,8 +170,11 @@ def _join_process_group(rank: int, world: int, device: str, folder: str, eager: 
         own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(own)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        options = {"device_id": own} if eager else {}
+        options = {"device_id": own} if transport == "eager" else {}
+        if transport == "gloo":
+            from .staging import stage_through_the_host
+
+            stage_through_the_host()
+    backend = "nccl" if device == "cuda" and transport != "gloo" else "gloo"
     store = torch.distributed.FileStore(os.path.join(folder, "store"), world)
-    torch.distributed.init_process_group(
-        "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=world, **options
-    )
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=world, **options)

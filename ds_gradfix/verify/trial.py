@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import importlib
+import os
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from .. import activation
@@ -53,11 +54,14 @@ class Verdict(NamedTuple):
 
 
 @functools.lru_cache(maxsize=None)
-def preload(framework: Framework) -> None:
+def preload(framework: Framework, device: str = "cpu") -> None:
     """Import, in this process, what every forked rank would otherwise import for itself."""
+    os.environ["DS_ACCELERATOR"] = device  # other frameworks' imports may bring DeepSpeed in
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or merely asking for a GPU would start CUDA
     gc.disable()  # collecting would take a quarter of the imports' time
     try:
         suite_of(framework).preload()
+        importlib.import_module(framework.module)
         for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
             importlib.import_module(slow)
         gc.freeze()  # or each rank's first collection copies every page
@@ -108,34 +112,28 @@ def _gap_in_old_torch(message: str, device: str) -> str:
     return ""
 
 
-_nccl_refusals: dict[tuple[int, bool], str] = {}  # by ranks and eagerness; empty where NCCL was seen to work
+def _result_of(failure: RanksFailed) -> str:
+    return "hang" if isinstance(failure, RanksHung) else "crash"
 
 
-def _refusal_of_nccl(world: int, eager: bool) -> str:
-    """After a failure: whether NCCL fails on its own too, so that neither the framework nor a patch is to blame."""
-    import torch
-
-    if (world, eager) not in _nccl_refusals:
-        try:
-            run_ranks(gpus.talk_through_nccl, world, device="cuda", eager=eager)
-            reason = ""
-        except RanksFailed as failure:
-            reason = gpus.refusal(world, torch.cuda.device_count(), eager, str(failure), failure.output)
-        _nccl_refusals[world, eager] = reason
-    return _nccl_refusals[world, eager]
+def try_transport(world: int, gpu_count: int, transport: str) -> Verdict:
+    """On GPUs, alone: if it fails here, neither a framework nor a patch is to blame."""
+    if transport == "eager" and (gap := gpus.why_not_eager()):
+        return Verdict("unsupported", gap)
+    try:
+        run_ranks(gpus.talk, world, device="cuda", transport=transport, limit=gpus.TALK_LIMIT)
+    except RanksFailed as failure:
+        reason = gpus.refusal(world, gpu_count, transport, str(failure), failure.output)
+        return Verdict(_result_of(failure), reason, output=failure.output)
+    return Verdict("ok")
 
 
-def nccl_refusals() -> list[str]:
-    return [reason for reason in _nccl_refusals.values() if reason]
-
-
-def _verdict_on(failure: RanksFailed, fixture: Fixture, device: str, eager: bool) -> Verdict:
+def _verdict_on(failure: RanksFailed, fixture: Fixture, device: str) -> Verdict:
     if fixture.refusal and fixture.refusal in str(failure):
         return Verdict("refused", str(failure), output=failure.output)
-    gap = _gap_in_old_torch(str(failure), device)
-    if gap := gap or (_refusal_of_nccl(fixture.ranks, eager) if device == "cuda" else ""):
+    if gap := _gap_in_old_torch(str(failure), device):
         return Verdict("unsupported", gap)
-    return Verdict("hang" if isinstance(failure, RanksHung) else "crash", str(failure), output=failure.output)
+    return Verdict(_result_of(failure), str(failure), output=failure.output)
 
 
 def run_fixture(
@@ -144,16 +142,15 @@ def run_fixture(
     plugin: Plugin = PATCHED,
     device: str = "cpu",
     fresh: bool = False,
-    eager: bool = False,
+    **options: Any,
 ) -> Verdict:
-    if device == "cuda" and (gap := _nccl_refusals.get((fixture.ranks, eager)) or (eager and gpus.why_not_eager())):
-        return Verdict("unsupported", gap)
+    """`options` are those of `run_ranks`."""
     # A new interpreter finds the fixture by name, since fixtures hold lambdas, which do not pickle.
-    work = functools.partial(_measure, framework, fixture.name if fresh or device == "cuda" else fixture)
+    work = functools.partial(_measure, framework, fixture.name if fresh else fixture)
     try:
-        comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh, eager=eager)
+        comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh, **options)
     except RanksFailed as failure:
-        return _verdict_on(failure, fixture, device, eager)
+        return _verdict_on(failure, fixture, device)
     worst, digests = max(comparisons), tuple(comparison.digest for comparison in comparisons)
     if worst.error <= fixture.tolerance:
         return Verdict("ok", error=worst.error, digests=digests)

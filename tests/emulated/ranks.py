@@ -1,14 +1,13 @@
-"""Fork ranks on the emulated device. Real CUDA cannot be forked, so the project's launcher would start each afresh."""
+"""Fork ranks from the tests' own process, each onto an emulated device of its own."""
 
-import contextlib
 import functools
-import gc
 import importlib
 import os
 
 import torch
 import torch.distributed as dist
 from stand_ins import emulated_cuda
+from stand_ins.emulated_cuda import context
 
 from ds_gradfix import activation
 from ds_gradfix.fixes import DEEPSPEED
@@ -20,24 +19,17 @@ from ds_gradfix.verify.ranks import run_ranks
 IDLE_LIMIT = 5.0  # the main thread sleeps while autograd's thread for the device works
 
 
-@functools.lru_cache(maxsize=None)
 def preload(framework):
-    gc.disable()
     if may_hold("<0.15.1", installed_version(DEEPSPEED)):  # on import, it joins a path to CUDA_HOME
         importlib.import_module("torch.utils.cpp_extension").CUDA_HOME = os.devnull
-    # First, because the other frameworks' imports may bring it in, and its own preload would choose the CPU.
-    importlib.import_module(DEEPSPEED.module).get_accelerator()
-    if framework is DEEPSPEED:
-        with contextlib.suppress(ImportError):  # on a GPU, later releases would import it in every rank
-            importlib.import_module("deepspeed.compile.backend")
-    trial.preload(framework)
-    os.environ["DS_ACCELERATOR"] = "cuda"
+    trial.preload(framework, "cuda")
 
 
 def _on_nccl(work, eager):
     rank, world, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
     first_group = dist.group.WORLD  # noqa: F841  (kept, or its sockets would close while a peer is still connecting)
     dist.destroy_process_group()
+    context.forget()
     device = torch.device("cuda", rank)
     torch.cuda.set_device(device)
     store = dist.PrefixStore("emulated", store)

@@ -1,8 +1,6 @@
 """On the emulated device the check gives the right verdict, and adds no race and no wait for each micro-batch."""
 
 import pytest
-import torch
-import torch.distributed as dist
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED, MEGATRON
@@ -10,7 +8,7 @@ from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models, streams
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
-from ds_gradfix.verify.fixtures.megatron import gpt, jobs
+from ds_gradfix.verify.fixtures.megatron.checked import SHAPES, trained_weights
 from ds_gradfix.verify.trial import PATCHED
 from emulated.fixture_runs import run_of
 from emulated.watch import harms, watched
@@ -61,42 +59,13 @@ def test_a_deepspeed_job_whose_reduction_is_wrong_is_caught():
     assert {verdict for _, verdict, _ in checked.results} == {"mismatch"}
 
 
-def train_gpt(device, stages, ddp, checks):
-    from megatron.core import distributed, optimizer
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_a_right_megatron_job_matches(shape):
+    def run(is_checked):
+        work = lambda device: [each.tolist() for each in trained_weights(device, is_checked, **shape).values()]  # noqa: E731
+        return watched(MEGATRON, work, 2, PATCHED)
 
-    config = jobs.start(device, stages)
-    config.finalize_model_grads_func = distributed.finalize_model_grads
-    stage = dist.get_rank() % stages
-    module = gpt._build(config, device, True, stage, stages, None)
-    gpt._set_weights(module, stage, True, gpt.NOTHING)
-    model = jobs.data_parallel(config, module, **ddp)
-    settings = optimizer.OptimizerConfig(lr=0.01, use_distributed_optimizer="use_distributed_optimizer" in ddp)
-    stepper = optimizer.get_megatron_optimizer(settings, [model])
-    check = checks and ds_gradfix.check([model], stepper, steps=2)
-    torch.manual_seed(dist.get_rank() // stages)
-    tokens = torch.randint(gpt.VOCABULARY, (jobs.MICRO_BATCHES, jobs.BATCH, jobs.LENGTH)).to(device)
-    positions = torch.arange(jobs.LENGTH, device=device).repeat(jobs.BATCH, 1)
-    future = (positions[0, None, :] > positions[0, :, None])[None, None]
-    for _ in range(2):
-        model.zero_grad_buffer()
-        stepper.zero_grad()
-        jobs.run_schedule([model], lambda chunk, n: chunk(tokens[n], positions, future, labels=tokens[n]))
-        stepper.step()
-    return [weight.tolist() for weight in model.parameters()], check and (check.verdict, str(check))
-
-
-@pytest.mark.parametrize(
-    ("stages", "ddp"),
-    [(2, {}), (1, {"overlap_grad_reduce": True, "use_distributed_optimizer": True})],
-    ids=["pipeline", "overlapped shards"],
-)
-def test_a_right_megatron_job_matches(stages, ddp):
-    plain, checked = (
-        watched(MEGATRON, lambda device, checks=checks: train_gpt(device, stages, ddp, checks), 2, PATCHED)
-        for checks in (False, True)
-    )
+    plain, checked = run(False), run(True)
     assert plain.results and checked.results, plain.output or checked.output
     assert harms(plain, checked, True) == []
-    for (wanted, _), (weights, (verdict, report)) in zip(plain.results, checked.results):
-        assert weights == wanted
-        assert verdict == "match", report
+    assert checked.results == plain.results

@@ -111,6 +111,8 @@ def in_parallel_form(job, pick):
         return job.with_config(hpz=form == "hpz", sequence_parallel=form == "sequence")
     if form == "experts" and stage > 0:
         job = job.with_config(reduce_scatter=True, predivide=1.0, contiguous=job.config.contiguous or stage == 2)
+    if form == "autotp" and job.config.autocast:  # the split layer rounds otherwise than the whole, too much so in bf16
+        job = job.with_config(autocast="fp16")
     # The layer has collectives of its own in backward, so the ranks must reach it after the same buckets.
     return job.with_model(spread=form, route_varies=job.model.route_varies and "micro-batch")
 

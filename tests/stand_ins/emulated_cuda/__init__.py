@@ -12,11 +12,12 @@ import sys
 from .build import library_path
 
 GPUS_VARIABLE = "EMULATED_CUDA_GPUS"
+EXCLUSIVE_VARIABLE = "EMULATED_CUDA_EXCLUSIVE"  # if set, ranks cannot share a device, whatever host they claim
 
 
 @functools.lru_cache(maxsize=None)
 def start():
-    """Call it before torch is imported. Processes forked afterwards are emulated too, if no backward pass has run."""
+    """Call it before torch is imported. Processes forked afterwards are emulated too."""
     from _ds_gradfix_boot.import_hook import when_imported
 
     if "torch" in sys.modules:
@@ -31,11 +32,12 @@ def start():
 def _install():
     import torch._dynamo  # noqa: F401  (first, since it would ask a cuda device for Triton's details)
 
-    from . import events, nccl, torch_cuda
+    from . import events, functional_collectives, nccl, torch_cuda
 
     events.install()
     torch_cuda.install()
     nccl.install()
+    functional_collectives.install()
 
 
 def is_on():

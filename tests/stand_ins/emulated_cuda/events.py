@@ -6,7 +6,7 @@ import os
 import threading
 import traceback
 
-from . import native_calls
+from . import generators, native_calls
 from .copies import PinnedCopies
 from .places import place
 from .timeline import DEVICE, PAGEABLE, PINNED, Finding, Span, Timeline
@@ -89,6 +89,7 @@ _HANDLERS = {
     "results": results,
     "copy": copy,
     "copied": _COPIES.after_copy,
+    "exchange_generators": generators.exchange_with_the_cpus,
     "record_event": record_event,
     "wait_event": wait_event,
     # A GPU may be as late as it likes: only what the host has waited for is done.

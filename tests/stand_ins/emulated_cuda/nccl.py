@@ -8,9 +8,10 @@ import zlib
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
-from . import events, native_calls
+from . import EXCLUSIVE_VARIABLE, events, native_calls
 from .events import TIMELINE
 from .host_collectives import NAMES, carry_out, extent, on_host, tensors_in
 from .places import place
@@ -84,15 +85,17 @@ def _launch(stream, name, written, read):
 
 
 class Communicator:
-    def __init__(self, gloo):
-        self._gloo = gloo
+    def __init__(self, gloo, device, has_cpu_backend):
+        self._gloo, self._device, self.has_cpu_backend = gloo, device, has_cpu_backend
         self._stream = native_calls.next_number()
         self._pair_streams = collections.defaultdict(native_calls.next_number)
         self._turns = collections.Counter()
 
-    def meet(self, *call):
+    def meet(self, *call, device=None):
         """Raises where NCCL would refuse the ranks' devices, or would hang or corrupt because their calls differ."""
-        gpu = _checksum(os.environ.get("NCCL_HOSTID"), native_calls.device())
+        named = [each.index for each in (device, self._device) if each is not None and each.index is not None]
+        host = None if os.environ.get(EXCLUSIVE_VARIABLE) else os.environ.get("NCCL_HOSTID")
+        gpu = _checksum(host, named[0] if named else native_calls.device())
         everyone = torch.empty(self._gloo.size(), 2, dtype=torch.int64, device="cpu")
         self._gloo.allgather([list(everyone)], [torch.tensor([gpu, _checksum(*call)], device="cpu")]).wait()
         gpus, calls = map(set, everyone.t().tolist())
@@ -114,9 +117,9 @@ class Communicator:
         carry_out(self._gloo, name, arguments)
         return Work(clock)
 
-    def barrier(self, name, *arguments, **options):
+    def barrier(self, name, opts=None):
         clock = events.call(_launch, self._stream, name, [], [])
-        self.meet(name)
+        self.meet(name, device=getattr(opts, "device", None))
         events.call(events.host_waits, clock, name)
         return Work(clock)
 
@@ -133,27 +136,35 @@ class Communicator:
 
 
 def _new_group(size, rank, ranks, backend, *args, **kwargs):
+    backend = "nccl" if backend == c10d.Backend.UNDEFINED else backend
     if "nccl" not in str(backend):
         return _make_group(size, rank, ranks, backend, *args, **kwargs)
     device = kwargs.get("device_id")
     kwargs.update(backend_options=None, device_id=None)
-    group, store = _make_group(size, rank, ranks, "cuda:gloo", *args, **kwargs)
+    has_cpu = "cpu:" in backend
+    group, store = _make_group(size, rank, ranks, "cpu:gloo," * has_cpu + "cuda:gloo", *args, **kwargs)
     if store is not None:  # this rank is a member
-        _communicators[group] = Communicator(group._get_backend(torch.device("cuda")))
-        c10d._world.pg_map[group] = ("nccl", store)
+        _communicators[group] = Communicator(group._get_backend(torch.device("cuda")), device, has_cpu)
+        c10d._world.pg_map[group] = (backend, store)
         if device is not None:
             group.bound_device_id = device
             _communicators[group].meet("connect")
     return group, store
 
 
+def _split_group(parent_pg=None, split_ranks=None, timeout=None, **_):
+    """Of the default group alone, which is how device meshes use it."""
+    return dist.new_subgroups_by_enumeration(split_ranks, timeout)[0]
+
+
 def _take_over(name, handler):
     original = getattr(dist.ProcessGroup, name)
 
     def method(group, *args, **kwargs):
-        if group in _communicators:
-            return handler(_communicators[group], name, *args, **kwargs)
-        return original(group, *args, **kwargs)
+        communicator = _communicators.get(group)
+        if communicator is None or (communicator.has_cpu_backend and any(each.is_cpu for each in tensors_in(args))):
+            return original(group, *args, **kwargs)
+        return handler(communicator, name, *args, **kwargs)
 
     setattr(dist.ProcessGroup, name, method)
 
@@ -171,6 +182,7 @@ def batch_isend_irecv(p2p_op_list):
 
 def install():
     c10d._new_process_group_helper = _new_group
+    device_mesh.split_group = _split_group
     c10d._get_split_source = lambda group: None
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
     c10d.batch_isend_irecv = dist.batch_isend_irecv = batch_isend_irecv

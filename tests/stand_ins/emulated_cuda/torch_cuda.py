@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import torch
 
-from . import events, native_calls
+from . import context, events, native_calls
 from .events import report
+from .generators import GENERATORS
 
 NAME = "emulated CUDA device (a stand-in, not a GPU)"
 _MEMORY = 80 << 30
@@ -109,13 +110,11 @@ def _answering(answer):
 
 
 _ANSWERS = {
-    **dict.fromkeys(("init", "_lazy_init", "empty_cache", "manual_seed", "manual_seed_all"), None),
     **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), None),
+    "empty_cache": None,
     **{f"{peak}memory_{kind}": 0 for peak in ("", "max_") for kind in ("allocated", "reserved", "cached")},
     "memory_stats": {},
     "mem_get_info": (_MEMORY, _MEMORY),
-    "is_initialized": True,
-    "_is_in_bad_fork": False,
     "is_bf16_supported": True,
     "get_device_capability": (9, 0),
     "get_device_name": NAME,
@@ -124,11 +123,10 @@ _ANSWERS = {
     ),
 }
 _TYPES = {"Byte": "uint8", "Int": "int32", "Long": "int64", "Half": "half", "Float": "float", "Double": "double"}
-_RANDOM = {  # the device draws from the CPU's generator
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
-    "initial_seed": torch.initial_seed,
-}
+# As on a GPU, each of these starts CUDA.
+_STARTING = ("current_device", "set_device", "current_stream", "synchronize", "mem_get_info", "is_bf16_supported")
+_STARTING += ("get_device_capability", "get_device_name", "get_device_properties")
+_USED_BY_RANDOM = ("_lazy_call", "_lazy_init", "current_device", "device_count", "is_initialized")
 
 
 class _TensorType(type):
@@ -148,8 +146,11 @@ def install():
             f"{name}Tensor": _TensorType(f"{name}Tensor", (), {"dtype": getattr(torch, dtype)})
             for name, dtype in _TYPES.items()
         },
-        **_RANDOM,
-        default_generators=(torch.default_generator,) * native_calls.device_count(),
+        default_generators=GENERATORS,
+        init=context.start,
+        _lazy_init=context.start,
+        is_initialized=context.is_started,
+        _is_in_bad_fork=context.is_in_bad_fork,
         _initialized=True,
         _lazy_call=lambda function, **options: function(),
         is_available=_is_available,
@@ -167,7 +168,8 @@ def install():
         set_stream=lambda chosen: native_calls.set_stream(chosen.stream_id),
         synchronize=lambda device=None: report("synchronize_device"),
     )
-    vars(torch.cuda.random).update(_RANDOM)
+    vars(torch.cuda).update({name: context.starting(getattr(torch.cuda, name)) for name in _STARTING})
+    vars(torch.cuda.random).update({name: getattr(torch.cuda, name) for name in _USED_BY_RANDOM})
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _answering(None)
     torch.cuda.nccl.version = _answering((0, 0, 0))  # no real release, so that no record can pass for a GPU's
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _storage, _resize

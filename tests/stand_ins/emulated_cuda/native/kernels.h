@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "memory.h"
@@ -97,6 +98,7 @@ class Call {
       TORCH_CHECK(device_->index() < device_count, "CUDA error: invalid device ordinal");
       argument = c10::Device(c10::kCPU);
     }
+    has_generator_ |= argument.isGenerator();
     if (argument.isStorage() && argument.toStorage().device().is_cuda()) storages_.push_back(argument.toStorage());
     const bool writes = alias && alias->isWrite(), only_views = alias && !writes;
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
@@ -125,16 +127,22 @@ class Call {
     for (auto& storage : storages_) label(storage, as_cpu ? cpu : *device_);
   }
 
-  void run_on_the_cpu() {
-    label_arguments(true);
-    try {
-      at::AutoDispatchBelowADInplaceOrView without_autograd;
-      op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
-    } catch (...) {
-      label_arguments(false);
-      throw;
+  // Called again, it undoes itself.
+  void exchange_generators() const {
+    if (op_.hasTag(at::Tag::nondeterministic_seeded) && !has_generator_) {
+      report("exchange_generators", {device_->index()});
     }
-    label_arguments(false);
+  }
+
+  void run_on_the_cpu() {
+    exchange_generators();
+    label_arguments(true);
+    const auto restore = c10::make_scope_exit([&] {
+      label_arguments(false);
+      exchange_generators();
+    });
+    at::AutoDispatchBelowADInplaceOrView without_autograd;
+    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
   }
 
   void label_results() {
@@ -161,7 +169,7 @@ class Call {
   std::vector<at::Tensor> on_host_;
   std::vector<c10::Storage> storages_;
   Values spans_;
-  bool selects_by_mask_ = false;
+  bool selects_by_mask_ = false, has_generator_ = false;
 };
 
 inline void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) { Call(op, *stack).run(); }

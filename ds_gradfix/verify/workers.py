@@ -1,0 +1,87 @@
+"""Run tasks side by side, each in a process that is forked from this one and leaves it as it was."""
+
+from __future__ import annotations
+
+import collections
+import math
+import multiprocessing
+import signal
+import sys
+import time
+from multiprocessing.connection import wait
+from typing import Any, Callable, Mapping, TypeVar
+
+from .ranks import end_with_parent
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class WorkerFailed(Exception):
+    pass
+
+
+def side_by_side(
+    tasks: Mapping[Key, Callable[[], Result]],
+    workers: int,
+    keep: Callable[[Key, Result | WorkerFailed], None],
+    deadline: float = math.inf,
+) -> None:
+    """Tasks start in their order, and `keep` gets each result as it comes. At the deadline the others are ended."""
+    context = multiprocessing.get_context("fork")
+    waiting = collections.deque(tasks)
+    running: dict[Any, tuple[Key, Any]] = {}
+    try:
+        while waiting or running:
+            if time.monotonic() >= deadline:
+                raise OutOfTime
+            while waiting and len(running) < workers:
+                key, (reader, writer) = waiting.popleft(), context.Pipe(duplex=False)
+                process = context.Process(target=_work, args=(tasks[key], writer))
+                process.start()
+                running[reader] = key, process
+                writer.close()
+            for pipe in wait(list(running), timeout=min(deadline - time.monotonic(), 60)):
+                key, process = running[pipe]
+                result = _result_from(pipe, process)
+                del running[pipe]
+                keep(key, result)
+    finally:
+        for _, process in running.values():
+            process.terminate()
+        for _, process in running.values():
+            process.join()
+
+
+def in_a_worker(task: Callable[[], Result]) -> Result:
+    results: dict[None, Result | WorkerFailed] = {}
+    side_by_side({None: task}, 1, results.__setitem__)
+    result = results[None]
+    if isinstance(result, WorkerFailed):
+        raise result
+    return result
+
+
+def _result_from(pipe: Any, process: Any) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        process.join()
+        return WorkerFailed(f"its process died with exit code {process.exitcode}")
+    finally:
+        process.kill()  # a framework's threads may keep it from ending
+        process.join()
+
+
+def _work(task: Callable[[], Any], results: Any) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it ends its ranks and removes their files
+    end_with_parent(signal.SIGTERM)
+    try:
+        result = task()
+    except Exception as error:
+        result = WorkerFailed(f"{type(error).__name__}: {error}")
+    results.send(result)
