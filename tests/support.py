@@ -1,5 +1,6 @@
 """Assertions that the regression tests share."""
 
+import time
 import types
 
 import pytest
@@ -14,6 +15,21 @@ def require(framework):
     if not is_installed(framework.module):
         pytest.skip(f"{framework.name} is not installed")
     preload(framework)
+
+
+def _is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except FileNotFoundError:
+        return False
+
+
+def assert_ends(pid):
+    deadline = time.monotonic() + 20
+    while _is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not _is_running(pid)
 
 
 def forked(function, package):

@@ -5,12 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import require
+from support import assert_ends, require
 
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.compare import compare
@@ -55,14 +54,6 @@ def test_a_busy_rank_meets_the_time_limit():
         run_ranks(lambda: all(iter(lambda: True, False)), 1, limit=1)
 
 
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(")")[2].split()[0] != "Z"
-    except FileNotFoundError:
-        return False
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_their_parent(ending):
@@ -76,10 +67,7 @@ run_ranks(lambda: (os.write(report, b"%d\\n" % os.getpid()), time.sleep(60)), 1,
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
         rank = int(parent.stdout.readline())
         parent.send_signal(ending)
-    deadline = time.monotonic() + 20
-    while is_running(rank) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not is_running(rank)
+    assert_ends(rank)
 
 
 def test_fixtures_run_in_new_interpreters_too():

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from ds_gradfix.cli import main, verify
+from ds_gradfix.cli import main
+from ds_gradfix.verify import plan
 from ds_gradfix.verify.fixture import Fixture
 
 
@@ -15,10 +16,10 @@ def run(capsys, *ids):
 
 
 def test_a_framework_that_fails_to_import_is_no_success(monkeypatch, capsys):
-    def preload(framework):
+    def preload(framework, device):
         raise ImportError("undefined symbol")
 
-    monkeypatch.setattr(verify, "preload", preload)
+    monkeypatch.setattr(plan, "preload", preload)
     code, ok, errors = run(capsys, "torch-p2p-wrapped-ops")
     assert (code, ok) == (3, False)
     assert "not verified: importing torch raised ImportError: undefined symbol" in errors
@@ -27,9 +28,9 @@ def test_a_framework_that_fails_to_import_is_no_success(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("owner", "name", "replacement", "reason"),
     [
-        (verify, "is_installed", lambda module: module == "torch", "is not installed"),
+        (plan, "is_installed", lambda module: module == "torch", "is not installed"),
         (Fixture, "obstacle", lambda *args: "needs 8 GPUs", "needs 8 GPUs"),
-        (verify, "fixtures_of", lambda framework: [], "no fixture shows"),
+        (plan, "fixtures_of", lambda framework: [], "no fixture shows"),
     ],
 )
 def test_no_fixture_that_can_run_is_no_success(monkeypatch, capsys, owner, name, replacement, reason):

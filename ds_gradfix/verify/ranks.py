@@ -128,7 +128,7 @@ def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
 def _rank_main(
     join: Callable[[], None], work: Callable[[], Any], rank: int, folder: str, limit: float, results: Any
 ) -> None:
-    end_with_parent(signal.SIGKILL)
+    end_with_parent()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(limit) + 10)  # for systems without prctl
     log = os.open(os.path.join(folder, f"rank {rank}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -146,10 +146,10 @@ def _rank_main(
     signal.pause()  # stay connected, as a real job does, or peers would report a closed socket instead of the cause
 
 
-def end_with_parent(by: signal.Signals) -> None:
+def end_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _join_process_group(rank: int, world: int, device: str, folder: str, transport: str) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import multiprocessing
-import signal
-import sys
+import tempfile
 import time
 from multiprocessing.connection import wait
 from typing import Any, Callable, Mapping, TypeVar
+
+import psutil
 
 from .ranks import end_with_parent
 
@@ -35,13 +37,14 @@ def side_by_side(
     context = multiprocessing.get_context("fork")
     waiting = collections.deque(tasks)
     running: dict[Any, tuple[Key, Any]] = {}
+    folder = tempfile.TemporaryDirectory(prefix="ds_gradfix-")  # a worker that is ended cannot tidy up
     try:
         while waiting or running:
             if time.monotonic() >= deadline:
                 raise OutOfTime
             while waiting and len(running) < workers:
                 key, (reader, writer) = waiting.popleft(), context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(tasks[key], writer))
+                process = context.Process(target=_work, args=(tasks[key], folder.name, writer))
                 process.start()
                 running[reader] = key, process
                 writer.close()
@@ -52,9 +55,8 @@ def side_by_side(
                 keep(key, result)
     finally:
         for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.join()
+            _end(process)
+        folder.cleanup()
 
 
 def in_a_worker(task: Callable[[], Result]) -> Result:
@@ -73,13 +75,23 @@ def _result_from(pipe: Any, process: Any) -> Any:
         process.join()
         return WorkerFailed(f"its process died with exit code {process.exitcode}")
     finally:
-        process.kill()  # a framework's threads may keep it from ending
-        process.join()
+        _end(process)  # a framework's threads may keep it from ending
 
 
-def _work(task: Callable[[], Any], results: Any) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that it ends its ranks and removes their files
-    end_with_parent(signal.SIGTERM)
+def _end(process: Any) -> None:
+    """With its ranks, or its compilers."""
+    family: list[psutil.Process] = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
+    for each in (process, *family):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
+    process.join()
+
+
+def _work(task: Callable[[], Any], folder: str, results: Any) -> None:
+    end_with_parent()
+    tempfile.tempdir = folder
     try:
         result = task()
     except Exception as error:
