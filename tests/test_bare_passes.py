@@ -75,3 +75,16 @@ def test_a_step_refuses_gradients_that_only_some_ranks_may_have():
 
     with pytest.raises(RanksCrashed, match=r"went through engine\.module, past the engine, after the engine's own"):
         on_ranks(DEEPSPEED, work, 2)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_step_refuses_a_bare_pass_that_follows_a_cleared_one_of_the_engines(stage):
+    def work(device):
+        engine = start_engine(Net(), zero(stage))
+        engine.backward(loss_of(engine, 0))
+        engine.zero_grad()
+        loss_of(engine.module, 1).backward()
+        engine.step()
+
+    with pytest.raises(RanksCrashed, match="cannot be told from those of a pass that the script had cleared"):
+        on_ranks(DEEPSPEED, work, 1)

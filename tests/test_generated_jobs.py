@@ -190,6 +190,10 @@ ON_SOME_RELEASES = {
         ">=0.17.2,<0.19",  # with no master copy, the rounded weights that the script was handed stay
         Job(Config(3, 2, clipping=0.03, autocast="bf16"), steps=second_step(Action("evaluate"), Action("swap"))),
     ),
+    "tiled_layer_used_twice": (
+        ">=0.17.2",
+        Job(Config(3, bucket=24), Model(frozen=("b",), route="aba", oddity="tiles"), seed=44),
+    ),
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),

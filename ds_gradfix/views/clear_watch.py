@@ -56,6 +56,9 @@ class ClearWatch:
         if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
             del Parameter.grad
 
+    def has_seen_a_clear_of(self, parameters: Iterable[Parameter]) -> bool:
+        return self.cleared_all or not self.cleared.isdisjoint(map(id, parameters))
+
     def clears_among(self, parameters: Iterable[Parameter], finds_zeros: bool = False) -> Clears:
         """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands.
 

@@ -87,6 +87,7 @@ def assert_no_harm(job):
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
         is_plain &= not (job.config.autocast and job.does("overflow"))  # stock would advance a scheduler
+        is_plain &= not any(action.load == "older tag" for actions in job.steps for action in actions)  # drops a step
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
         if _has_ranks_that_agree(job):
             assert_no_dearer(job)

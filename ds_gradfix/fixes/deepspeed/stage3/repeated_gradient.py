@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from ....registry import Field, Handler, Original, Patch
 from ....views.stage3 import Stage3, reduce_buckets_holding
+from ....views.zero import TILED
 from ..engine import seams as engine_seams
+from ..streams.overlap import stage3_overlaps
 from . import seams
 
 if TYPE_CHECKING:
@@ -54,8 +56,11 @@ def _guard(optimizer: Stage3) -> list[Any]:
 
 
 def _make_room(holder: Callable[[], Any], guarded: Callable[[], Any], gradient: torch.Tensor) -> None:
-    param = guarded()
-    if param.grad is not None and (optimizer := holder()) is not None and reduce_buckets_holding(optimizer, [param]):
+    param, optimizer = guarded(), holder()
+    if param.grad is None or optimizer is None:
+        return
+    # An unfinished tile enters no bucket, so on one stream it may be added where stock adds it, which keeps the bits.
+    if (getattr(param, TILED, True) or stage3_overlaps(optimizer)) and reduce_buckets_holding(optimizer, [param]):
         PATCH.acted()
 
 

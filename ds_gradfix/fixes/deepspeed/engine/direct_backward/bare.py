@@ -30,6 +30,7 @@ class _History:
         self.trains_bare = self.reduces_by_hand = False
         self.last_own_pass = -1  # the micro-step
         self.has_sums = False  # of the engine's own passes, since the last update
+        self.follows_a_clear = False  # the last bare pass came after a clear that those sums have not had yet
 
 
 _HISTORY = Field(PATCH.id, _History)
@@ -45,7 +46,10 @@ def keep_local(engine: Engine) -> None:
     """For the pass that is about to run. ZeRO-1/2 would otherwise involve the other ranks once a bucket is full."""
     if keeps_known_sums(engine) and not _HISTORY.of(engine).reduces_by_hand:
         _drop_if_cleared(engine)
-        SUMS.of(engine.optimizer).keep_pass_in_grad()
+        history, sums = _HISTORY.of(engine), SUMS.of(engine.optimizer)
+        watch = sums.watch if history.has_sums else None
+        history.follows_a_clear = watch is not None and watch.has_seen_a_clear_of(parameters_of(engine.optimizer))
+        sums.keep_pass_in_grad()
 
 
 def _drop_if_cleared(engine: Engine) -> None:
@@ -119,6 +123,8 @@ def _train_on(engine: Engine, divisor: float) -> None:
     history = _HISTORY.of(engine)
     if history.last_own_pass == engine.micro_steps and engine.seq_dp_world_size > 1:
         raise _refusal("after the engine's own last pass, so the other ranks may not have run it")
+    if history.follows_a_clear:
+        raise _refusal("and its gradients cannot be told from those of a pass that the script had cleared")
     if divisor != 1 and (history.has_sums or engine.is_gradient_accumulation_boundary()):
         raise _refusal("and its gradients can no longer be divided by the accumulation steps")
     PATCH.changed_results("a backward pass that met none of the engine's outputs was not reduced")
