@@ -156,6 +156,9 @@ HARD_JOBS = {
     "two_heads_in_reentrant_checkpoints": Job(
         Config(ranks=2, bucket=24), Model(checkpoint="reentrant", route="abc", route_varies="micro-batch"), ((),) * 5
     ),
+    "evaluated_before_training": Job(
+        Config(3, 2, precision="bf16", micro_batches=3), steps=((Action("evaluate"),), ())
+    ),
     "idle_tower": Job(Config(ranks=2, bucket=24), Model(route="a"), ((),) * 3),
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }

@@ -58,13 +58,13 @@ def _dearer_steps(job, stock_steps, patched_runs):
 def assert_no_dearer(job):
     """Each step holds no more than on stock, sends no more, and overlaps as much.
 
-    An engine's first pass may overlap less under ZeRO-1, and under ZeRO-3 it forgets an order that an evaluation has
-    recorded. One step in which the ranks leave a fixed order may cost more too.
+    An engine's first pass may overlap less under ZeRO-1. One step in which the ranks leave a fixed order may cost
+    more too.
     """
     engines = 1 + sum(action.kind in ("resume", "restart") for actions in job.steps for action in actions)
     use_changes = bool(job.model.route_varies or job.does("freeze", "thaw", "fail", "rival"))
     stage = job.config.stage
-    first_pass_differs = job.does("evaluate", "swap") if stage == 3 else stage == 1 and job.config.overlap
+    first_pass_differs = stage == 1 and job.config.overlap
     allowed = engines * (first_pass_differs + (stage < 3 and use_changes))
     stock_steps, patched_runs = costs_of(job, STOCK), []
     for _ in range(8):

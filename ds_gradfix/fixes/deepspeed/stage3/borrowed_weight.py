@@ -8,25 +8,30 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....registry import Field, Handler, Original, Patch, Target
+from ....registry import Edits, Field, Handler, Original, Patch, Target
 from . import seams
+
+_PREFETCH_SIZE = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
 
 
 def _probe() -> None:
     hooks = Target("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.setup_zero_stage3_hooks")
     hooks.expect(uses=["reset_step", "register_forward_pre_hook"])
     seams.ENTER_MODULE.expect(uses=["is_complete_trace", "_invalidate_trace"])
+    Target(f"{seams.COORDINATOR}.__init__").expect(uses=[_PREFETCH_SIZE])
 
 
-def _start_training_afresh(original: Original, coordinator: Any) -> Any:
+def _start_training_without_prefetching(original: Original, coordinator: Any) -> Any:
+    """The order itself stays, since DeepSpeed learns from it which weights to release early."""
     result = original(coordinator)
     if not _HAS_TRAINED.of(coordinator):
         import torch
 
-        # DeepSpeed would drop the order itself when this pass reaches its backward, which the order lacks.
         if _HAS_TRAINED.set(coordinator, torch.is_grad_enabled()) and coordinator.is_complete_trace():
-            coordinator._invalidate_trace()
+            _PAUSE.of(coordinator).set(coordinator, _PREFETCH_SIZE, 0)
             PATCH.acted()
+    elif _PAUSE.get(coordinator):
+        _PAUSE.drop(coordinator)
     return result
 
 
@@ -37,6 +42,7 @@ PATCH = Patch(
     configs=({"zero_stage": (3,)},),
     only_if="the model generates before it trains, and training uses a module's weight without calling the module",
     probe=_probe,
-    handlers=(Handler(seams.START_PASS, _start_training_afresh),),
+    handlers=(Handler(seams.START_PASS, _start_training_without_prefetching),),
 )
 _HAS_TRAINED = Field(PATCH.id, lambda coordinator: False)
+_PAUSE = Field(PATCH.id, lambda coordinator: Edits(), close=Edits.undo)

@@ -3,7 +3,7 @@
 from ....registry import Seam
 
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
-_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
 INIT = Seam(
     f"{OPTIMIZER}.__init__",
@@ -19,12 +19,12 @@ INIT = Seam(
 FIND_GRADIENT = Seam(f"{OPTIMIZER}._get_fp32_grad_state_partition", optional=True)
 
 START_PASS = Seam(
-    f"{_COORDINATOR}.reset_step",
+    f"{COORDINATOR}.reset_step",
     order=("zero-stage3-lockstep", "zero-stage3-diverging-ranks", "zero-stage3-borrowed-weight"),
 )
-ENTER_MODULE = Seam(f"{_COORDINATOR}.trace_prologue", order=("zero-stage3-empty-module", "zero-stage3-lockstep"))
+ENTER_MODULE = Seam(f"{COORDINATOR}.trace_prologue", order=("zero-stage3-empty-module", "zero-stage3-lockstep"))
 GATHER = Seam(
-    f"{_COORDINATOR}._PartitionedParameterCoordinator__all_gather_params",
+    f"{COORDINATOR}._PartitionedParameterCoordinator__all_gather_params",
     order=(
         "zero-stage3-lockstep",
         "zero-stage3-diverging-ranks",
