@@ -45,7 +45,7 @@ def test_verify_writes_a_record(tmp_path):
 
 
 def test_where_nccl_will_not_share_the_gpu_one_rank_has_it_and_more_have_gloo(tmp_path):
-    ids = "zero-failed-backward", "pipeline-clip-norm", "engine-fp16-scale-growth"
+    ids = "zero-stage3-borrowed-weight", "pipeline-tied-norm", "engine-fp16-scale-growth"
     output, code, record = verify(tmp_path, *ids, **{EXCLUSIVE_VARIABLE: "1"})
     assert (code, "Duplicate GPU" in record["not_verified"]) == (3, True), output
     found = {(min(row["ranks"], 2), row["backend"], row["patched"]["result"]) for row in record["results"]}
