@@ -107,14 +107,14 @@ def test_stock_is_given_only_a_few_times_what_the_patched_run_took(verify_on):
     assert limits and all(gpus.START_SECONDS <= limit < TIME_LIMIT / 2 for limit in limits)
 
 
-@pytest.mark.parametrize(("cut", "status"), [("budget", 3), ("Ctrl-C", 130)])
+@pytest.mark.parametrize(("cut", "status"), [("budget", 3), ("SIGINT", 130), ("SIGTERM", 130)])
 def test_a_run_that_is_cut_off_resumes_and_repeats_nothing(verify_on, tmp_path, cut, status):
     command, tally = os.getpid(), tmp_path / "tally"
 
     def until_stock(work, **options):
         if is_stock(work):
-            if cut == "Ctrl-C":
-                os.kill(command, signal.SIGINT)
+            if cut != "budget":
+                os.kill(command, signal.Signals[cut])
             time.sleep(600)
         return RIGHT
 

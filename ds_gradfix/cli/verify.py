@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import signal
 import sys
 import time
 from typing import Callable
@@ -88,10 +89,13 @@ def _work_off(schedule: Schedule, workers: int, deadline: float, record: Record 
             record.write(outcome_of(schedule), schedule.finished)
         print(progress.line_for(run), file=sys.stderr, flush=True)
 
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # or compilers would go on without us
     try:
         schedule.work_off(workers, deadline, after_each)
     except OutOfTime:
         print("The budget is spent.", file=sys.stderr)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _choose_device(wanted: str) -> tuple[str, gpus.Machine]:

@@ -137,6 +137,7 @@ def _rank_main(
     sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
     faulthandler.enable(log)  # a test runner points it at the terminal
     warnings.simplefilter("ignore")
+    tempfile.tempdir = folder  # which goes also if the rank is ended
     try:
         join()
         results.send(("", work()))
@@ -148,6 +149,7 @@ def _rank_main(
 
 def end_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
