@@ -5,6 +5,7 @@ from ds_gradfix.verify.trial import STOCK
 from .engines import DTYPES
 from .job import WITHIN_A_STEP
 from .known_faults import avoiding_known_faults
+from .models import Network
 from .outcome import costs_of, outcome_of
 from .strategies import release_is
 
@@ -43,12 +44,18 @@ def _has_ranks_that_agree(job):
     return job.config.ranks > 1 and job.config.stage > 0 and job.model.route_varies != "rank" and not job.compiled
 
 
+def _bytes_that_may_wait(job):
+    """ZeRO-1/2 ranks agree on a 32nd of the model at a time. On stock an unfinished tile may flush its bucket early."""
+    portion = sum(each.numel() for each in Network(job.model, is_reference=True).parameters()) // 32
+    elements = portion * (job.config.stage < 3) + job.model.width**2 * (job.model.oddity == "tiles")
+    return elements * DTYPES[job.config.precision].itemsize
+
+
 def _dearer_steps(job, stock_steps, patched_runs):
     """A figure counts at its least, since gloo's threads sometimes free a tensor a little later."""
     found = {}
     for number, (stock, *runs) in enumerate(zip(stock_steps, *patched_runs)):
-        if job.model.oddity == "tiles":  # on stock an unfinished tile may push one gradient out of its bucket early
-            stock = {**stock, "peak": stock["peak"] + job.model.width**2 * DTYPES[job.config.precision].itemsize}
+        stock = {**stock, "peak": stock.get("peak", 0) + _bytes_that_may_wait(job)}
         both = {name: (stock.get(name, 0), min(run[name] for run in runs)) for name in runs[0]}
         if dearer := {name: pair for name, pair in both.items() if pair[1] > pair[0]}:
             found[number] = dearer
