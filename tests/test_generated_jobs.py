@@ -197,6 +197,10 @@ ON_SOME_RELEASES = {
         ">=0.17.2",
         Job(Config(3, bucket=24), Model(frozen=("b",), route="aba", oddity="tiles"), seed=44),
     ),
+    "experts_reduced_after_two_direct_calls": (
+        ">=0.18.3",
+        Job(FP32_SUMS, Model(spread="experts"), second_step(Action("drop")), loop="direct"),
+    ),
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),

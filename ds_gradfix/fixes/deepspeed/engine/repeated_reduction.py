@@ -100,6 +100,7 @@ PATCH = Patch(
     probe=_probe,
     handlers=(
         Handler(seams.BACKWARD, _before_pass, concerns=_is_no_plain_average),
+        Handler(seams.PROLOGUE, _before_pass, seams.POST_HOOK.exists, _is_no_plain_average),  # for a direct call
         Handler(seams.REDUCE_IN_BUCKETS, _around_reduction, concerns=_is_no_plain_average),
         Handler(seams.TAKE_STEP, _before_update, concerns=_is_no_plain_average),
     ),

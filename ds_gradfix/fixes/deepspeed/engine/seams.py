@@ -48,6 +48,7 @@ PROLOGUE = Seam(
         "single-prologue",
         "zero-stage3-leaf-gradients",
         "engine-direct-backward",
+        "engine-repeated-reduction",
     ),
 )
 DIVIDE_AT_OUTPUT = Seam(f"{ENGINE}._backward_prologue_per_tensor")
