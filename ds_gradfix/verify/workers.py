@@ -6,6 +6,7 @@ import collections
 import contextlib
 import math
 import multiprocessing
+import shutil
 import tempfile
 import time
 from multiprocessing.connection import wait
@@ -37,14 +38,14 @@ def side_by_side(
     context = multiprocessing.get_context("fork")
     waiting = collections.deque(tasks)
     running: dict[Any, tuple[Key, Any]] = {}
-    folder = tempfile.TemporaryDirectory(prefix="ds_gradfix-")  # a worker that is ended cannot tidy up
+    folder = tempfile.mkdtemp(prefix="ds_gradfix-")  # a worker that is ended cannot tidy up
     try:
         while waiting or running:
             if time.monotonic() >= deadline:
                 raise OutOfTime
             while waiting and len(running) < workers:
                 key, (reader, writer) = waiting.popleft(), context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(tasks[key], folder.name, writer))
+                process = context.Process(target=_work, args=(tasks[key], folder, writer))
                 process.start()
                 running[reader] = key, process
                 writer.close()
@@ -56,7 +57,7 @@ def side_by_side(
     finally:
         for _, process in running.values():
             _end(process)
-        folder.cleanup()
+        shutil.rmtree(folder, ignore_errors=True)  # a rank that is dying may still write there
 
 
 def in_a_worker(task: Callable[[], Result]) -> Result:

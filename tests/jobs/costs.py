@@ -32,7 +32,8 @@ class Meter(TorchDispatchMode):
 
     @contextlib.contextmanager
     def backward_pass(self):
-        gc.collect()
+        for _ in range(2):  # what an engine's finalizers let go of is garbage only afterwards
+            gc.collect()
         self._pass = collections.Counter()
         try:
             yield
