@@ -201,6 +201,19 @@ ON_SOME_RELEASES = {
         ">=0.18.3",
         Job(FP32_SUMS, Model(spread="experts"), second_step(Action("drop")), loop="direct"),
     ),
+    "bare_pass_alone_reaches_an_offloaded_layer": (
+        ">=0.18.3",
+        Job(
+            Config(3, offload=True, bucket=24, micro_batches=2),
+            Model(route="abc", route_varies="micro-batch"),
+            loop="bare",
+            seed=73,
+        ),
+    ),
+    "unhooked_pass_that_needs_no_epilogue": (
+        ">=0.18.3",
+        Job(FP32_SUMS._replace(ranks=1, immediate=True), Model(returns="object"), loop="direct"),
+    ),
     "tiles_larger_than_the_bucket": (">=0.17.2", Job(Config(bucket=10), Model(oddity="tiles"))),
     "sequence_with_fp32_sums": (">=0.17.0", Job(FP32_SUMS._replace(sequence_parallel=True))),
     "sequence_reduced_twice": (">=0.17.0", Job(Config(stage=0, ranks=2, sequence_parallel=True), loop="twice")),

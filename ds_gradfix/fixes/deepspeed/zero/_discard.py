@@ -74,9 +74,7 @@ def discard(optimizer: Any, params: AbstractSet[torch.Tensor]) -> None:
         total.zero_()
     if isinstance(optimizer, DeepSpeedZeroOptimizer):
         _forget_stage_1_and_2(optimizer, params)
-    elif isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3) and optimizer.offload_optimizer:
-        get_accelerator().synchronize()
-        add_zeros_to_partitions(optimizer, list(params))
+    _refresh_stage3_on_host(optimizer, params)
 
 
 @torch.no_grad()
@@ -88,6 +86,13 @@ def divide_sums(optimizer: Any, divisor: float) -> None:
     get_accelerator().synchronize()  # reductions may be running
     for total in {each.data_ptr(): each for each in totals if each is not None and each.numel()}.values():
         total.div_(divisor)
+    _refresh_stage3_on_host(optimizer, params)
+
+
+def _refresh_stage3_on_host(optimizer: Any, params: Iterable[torch.Tensor]) -> None:
+    if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3) and optimizer.offload_optimizer:
+        get_accelerator().synchronize()
+        add_zeros_to_partitions(optimizer, list(params))
 
 
 def _running_sums(optimizer: Any, params: AbstractSet[torch.Tensor]) -> Iterator[torch.Tensor]:

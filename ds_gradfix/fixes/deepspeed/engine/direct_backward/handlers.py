@@ -101,11 +101,16 @@ def _run_as_own(engines: list[Engine], reach: Reach, bypassed: list[Engine], run
     divisor = steps if divides_loss else 1
     with Division(engines, steps, () if divides_loss else reach.hooks, alike_only=True) as division:
         as_engine_backward(engines, functools.partial(run, divisor))
-    if set(engines) - {mark.engine for mark in reach.hooks}:
+    if any(map(_needs_its_epilogue, set(engines) - {mark.engine for mark in reach.hooks})):
         PATCH.changed_results("a backward pass that met none of the engine's outputs was not reduced")
     elif steps > 1 and (divides_loss or not reach.leaves):
         report_miscount(PATCH, reach, division)
     return divisor
+
+
+def _needs_its_epilogue(engine: Engine) -> bool:
+    """Not if hooks sum its gradients, and it has no replica."""
+    return engine.seq_dp_world_size > 1 or not vars(engine.optimizer).get("immediate_grad_update")
 
 
 def let_another_engines_pass_through(original: Original, engine: Engine) -> Any:
