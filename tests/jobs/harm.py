@@ -73,6 +73,7 @@ def assert_no_dearer(job):
     stage = job.config.stage
     first_pass_differs = stage == 1 and job.config.overlap
     allowed = engines * (first_pass_differs + (stage < 3 and use_changes))
+    allowed += bool(job.config.hpz and job.config.autocast and job.does("overflow"))  # a skip keeps hpZ's copy
     stock_steps, patched_runs = costs_of(job, STOCK), []
     for _ in range(8):
         patched_runs.append(costs_of(job))

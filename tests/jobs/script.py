@@ -148,7 +148,7 @@ class Script:
             if self.job.idle_clear:
                 engines.clear(self.job.idle_clear, self.engine, self.inner_optimizer)
             loss = (early[number] if early else self.loss(number)) * factor
-            for action in now:
+            for action in now if loss.requires_grad else ():
                 loss = self.critic(action)(loss[None])[0] if action.kind == "critic" else loss
             with self.spoiling() if spoils else contextlib.nullcontext():
                 self.backward(loss, is_last=number == count - 1)
