@@ -151,7 +151,6 @@ HARD_JOBS = {
         for own, other, frozen in ((4, 4, False), (2, 4, False), (4, 1, False), (4, 4, True))
     },
     "saliency_on_rank_0": Job(Config(ranks=2, micro_batches=2), steps=second_step(Action("saliency"))),
-    "embedding_on_rank_0": Job(Config(3, ranks=2, persistent=True), steps=((), (), (), (Action("embed"),))),
     "two_heads": Job(Config(ranks=2, bucket=24), Model(route="abc", route_varies="micro-batch"), ((),) * 5),
     "two_heads_in_reentrant_checkpoints": Job(
         Config(ranks=2, bucket=24), Model(checkpoint="reentrant", route="abc", route_varies="micro-batch"), ((),) * 5

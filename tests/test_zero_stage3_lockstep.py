@@ -4,12 +4,14 @@ import pytest
 import torch
 from jobs.job import Action, Config, Job
 from jobs.outcome import outcome_of
+from jobs.script import Script
 from support import require
 from zero_support import any_shared_route, assert_matches, assert_names_a_rank_without, assert_refused
 
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, squared_error, zero
 from ds_gradfix.verify.fixtures.deepspeed.zero import DIVERGED, branch_by_rank
+from ds_gradfix.verify.trial import on_ranks
 
 SHARDED = zero(3, stage3_param_persistence_threshold=0, stage3_prefetch_bucket_size=30)
 CONFIGS = pytest.mark.parametrize("config", [SHARDED, zero(3)], ids=["sharded", "persistent"])
@@ -37,6 +39,18 @@ def test_a_call_on_one_rank_while_the_order_is_recorded():
     require(DEEPSPEED)
     job = Job(Config(3, ranks=2, persistent=True), steps=((), (Action("embed"),), ()))
     assert f"{DIVERGED}: they ran different modules while DeepSpeed was recording" in outcome_of(job).detail
+
+
+def test_after_training_one_rank_can_call_a_module_that_needs_no_gather():
+    def work(device):
+        script = Script(Job(Config(3, ranks=2, persistent=True), steps=((), (), ())), folder=None)
+        wrong, _ = script.run()
+        script.embed(Action("embed"))
+        torch.distributed.barrier()
+        return wrong
+
+    require(DEEPSPEED)
+    assert on_ranks(DEEPSPEED, work, 2) == ["", ""]
 
 
 class PicksAParameter(Net):
