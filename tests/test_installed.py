@@ -184,7 +184,7 @@ def test_status_and_verify_from_the_wheel(installed):
     (result,) = json.loads(done.stdout)["results"]
     assert result["stock"]["result"] in ("wrong", "crash")
     assert (result["patched"]["result"], result["patched"]["error"] < 1e-4) == ("ok", True)
-    assert "[1/1] pipeline-clip-norm" in done.stderr
+    assert "[1/2] patched: pipeline_clipped: ok" in done.stderr
 
 
 @needs_deepspeed

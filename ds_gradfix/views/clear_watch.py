@@ -90,11 +90,19 @@ class _InnerZeroGrad:
         return type(self._optimizer).zero_grad(self._optimizer, *args, **kwargs)
 
 
+def _is_helper_of_zero_grad(frame: Any) -> bool:
+    for _ in range(2):  # a decorator may lie between
+        frame = frame and frame.f_back
+        if frame and frame.f_code.co_name == "zero_grad":
+            return True
+    return False
+
+
 def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None) -> None:
     caller = sys._getframe(2)
     in_zero_grad = caller.f_code.co_name == "zero_grad"
     if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        in_zero_grad = caller.f_back is not None and caller.f_back.f_code.co_name == "zero_grad"
+        in_zero_grad = _is_helper_of_zero_grad(caller)
         if not in_zero_grad:
             return
     key = id(parameter)
