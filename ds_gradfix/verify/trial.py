@@ -147,6 +147,8 @@ def run_fixture(
     """`options` are those of `run_ranks`."""
     # A new interpreter finds the fixture by name, since fixtures hold lambdas, which do not pickle.
     work = functools.partial(_measure, framework, fixture.name if fresh else fixture)
+    if fixture.needs_op:  # ranks sleep while the programs run that load an op
+        options["idle_limit"] = None
     try:
         comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh, **options)
     except RanksFailed as failure:

@@ -36,7 +36,9 @@ def test_a_drawn_deepspeed_job(number, tmp_path_factory):
         return watched(DEEPSPEED, lambda device: Script(job, folder, observe, device).run(), job.config.ranks, plugin)
 
     stock, patched = run(STOCK), run(PATCHED)
-    assert harms(stock, patched, is_right(stock)) == [], f"{job}\n{patched.output}"
+    # Until ZeRO-3 has recorded an order of modules, zero-stage3-lockstep compares each collective.
+    may_wait_in = ("zero/_collectives.py",) if job.config.stage == 3 and job.model.route_varies else ()
+    assert harms(stock, patched, is_right(stock), may_wait_in) == [], f"{job}\n{patched.output}"
     assert is_right(patched) or not is_right(stock), f"{job}\n{patched.results}\n{patched.output}"
     if is_right(patched):
         checked = run(PATCHED, lambda engine: ds_gradfix.check(engine, steps=100))
