@@ -29,8 +29,11 @@ def _may_round_differently(job):
     config = job.config
     use_changes = job.model.route_varies or job.does("freeze", "fail")
     gets_real_fp32_sums = config.precision == "bf16" and job.sums_in_fp32_under_zero1 and not config.offload
-    return (config.ranks > 2 and config.stage > 0 and use_changes) or (
-        gets_real_fp32_sums and release_is(">=0.17.6,<0.18.5")
+    keeps_a_failed_pass = any(each.kind == "fail" and not each.clear for actions in job.steps for each in actions)
+    return (
+        (config.ranks > 2 and config.stage > 0 and use_changes)
+        or (config.stage == 3 and config.micro_batches > 1 and keeps_a_failed_pass)
+        or (gets_real_fp32_sums and release_is(">=0.17.6,<0.18.5"))
     )
 
 
