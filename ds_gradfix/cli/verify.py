@@ -32,9 +32,10 @@ _GPU_MIB_A_WORKER = 8 << 10  # each rank has a CUDA context, and DeepSpeed's def
 
 def _positive(kind: type) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
-        if not kind(text) > 0:
+        number = kind(text)
+        if not number > 0:
             raise argparse.ArgumentTypeError(f"{text} is not above zero")
-        return kind(text)
+        return number
 
     return positive_number
 
@@ -106,7 +107,7 @@ def _choose_device(wanted: str) -> tuple[str, gpus.Machine]:
 
     try:
         count = 0 if wanted == "cpu" else in_a_worker(torch.cuda.device_count)
-        if count > (wanted == "auto"):
+        if count >= (2 if wanted == "auto" else 1):
             return "cuda", in_a_worker(gpus.describe_machine)
     except WorkerFailed as failure:
         raise GradfixError(f"CUDA does not start on this machine: {failure}") from None

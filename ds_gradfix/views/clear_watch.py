@@ -100,11 +100,10 @@ def _is_helper_of_zero_grad(frame: Any) -> bool:
 
 def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None) -> None:
     caller = sys._getframe(2)
-    in_zero_grad = caller.f_code.co_name == "zero_grad"
-    if not in_zero_grad and str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        in_zero_grad = _is_helper_of_zero_grad(caller)
-        if not in_zero_grad:
-            return
+    is_a_librarys = str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    in_zero_grad = caller.f_code.co_name == "zero_grad" or (is_a_librarys and _is_helper_of_zero_grad(caller))
+    if is_a_librarys and not in_zero_grad:
+        return
     key = id(parameter)
     for watch in list(_open):
         # What replaces a None that the script has just found may be meant for unused parameters alone.
