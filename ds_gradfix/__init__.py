@@ -3,7 +3,6 @@
 Importing this package turns the default patches on, before or after the frameworks are imported.
 """
 
-from . import auditing  # noqa: F401  its released names
 from .activation import apply, revert, status, switch_on
 from .checking import check
 from .checking.audit import audit

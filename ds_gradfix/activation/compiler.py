@@ -12,8 +12,9 @@ from typing import Any
 
 DYNAMO = "torch._dynamo"
 _PACKAGE = Path(__file__).parents[1]
-_AREAS = ("autocast", "checkpoint", "engine", "masters", "muon", "norms", "precision", "stage3", "streams", "zero")
-_SKIPPED = ("boundary", "checking", "peers", "views/clear_watch", *(f"fixes/deepspeed/{area}" for area in _AREAS))
+_AREAS = "_overrides autocast checkpoint engine masters muon norms passes precision stage3 streams zero"
+_ELSEWHERE = "boundary checking peers registry/events views/clear_watch views/graph views/wrappers"
+_SKIPPED = (*_ELSEWHERE.split(), *(f"fixes/deepspeed/{area}" for area in _AREAS.split()))
 
 
 def keep_compiler_out() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Mapping
 
 from ..registry import Edits
+from ..views.wrappers import only_infers
 from .config_flag import after_next_engine
 from .options import CheckOptions, from_environment
 
@@ -25,7 +26,7 @@ def follow_variable(model: Any, optimizer: Any = None) -> None:
 
 
 def _start(model: Any, optimizer: Any, options: CheckOptions | None) -> None:
-    if options is None or (optimizer is None and not _trains(model)):
+    if options is None or (optimizer is None and only_infers(model)):
         return
     from .start import is_running, job_of, start
 
@@ -33,9 +34,3 @@ def _start(model: Any, optimizer: Any, options: CheckOptions | None) -> None:
         check = start(model, optimizer, options)
         for listener in listeners:
             listener(check, job_of(model, optimizer))
-
-
-def _trains(engine: Any) -> bool:
-    """A reference or reward model gets an engine too."""
-    inner = getattr(engine.optimizer, "optimizer", engine.optimizer)
-    return inner is not None and type(inner).__name__ not in ("DummyOptim", "DeepSpeedZeRoOffload")

@@ -1,6 +1,7 @@
 """What a patch is, and how it is recognised, combined with others, installed and undone. Knows no framework."""
 
 from .edits import Edits
+from .events import Event, event
 from .lazy import lazy_module
 from .patch import Framework, Patch, Shared
 from .plan import Selection
@@ -13,6 +14,7 @@ from .target import Target
 __all__ = [
     "Conflict",
     "Edits",
+    "Event",
     "Field",
     "Framework",
     "Handler",
@@ -27,5 +29,6 @@ __all__ = [
     "State",
     "Target",
     "Unrecognised",
+    "event",
     "lazy_module",
 ]

@@ -9,7 +9,7 @@ from .patch import Framework, Patch
 
 
 def _patches_under(package_name: str) -> Iterator[Patch]:
-    """A patch that is a package is not entered, since its other modules may import the framework."""
+    """A package that defines `PATCH` or `SHARED` is not entered, since its modules may import the framework."""
     import pkgutil
 
     for _, name, is_package in pkgutil.iter_modules(importlib.import_module(package_name).__path__):
@@ -17,7 +17,7 @@ def _patches_under(package_name: str) -> Iterator[Patch]:
             module = importlib.import_module(f"{package_name}.{name}")
             if hasattr(module, "PATCH"):
                 yield module.PATCH
-            elif is_package:
+            elif is_package and not hasattr(module, "SHARED"):
                 yield from _patches_under(module.__name__)
 
 

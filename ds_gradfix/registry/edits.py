@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, Iterable
 
-from .places import ABSENT, Attribute, Item, Place, Search, is_own_use
+from .places import ABSENT, Attribute, Place, Search, is_own_use
 from .states import Unrecognised
-from .wrapper import Wrapper, retired_wrappers_of, without_retired_wrappers
+from .wrapper import Interceptor, retired_wrappers_of, without_retired_wrappers
 
 
 def _ids_of(function: Any) -> set[int]:
@@ -30,28 +30,25 @@ class Edits:
         wrapper = self.intercept(owner, name)
         wrapper.call = functools.partial(handler, wrapper.original)
 
-    def intercept(self, owner: Any, name: str, aliased: bool = True, search: Search | None = None) -> Wrapper:
+    def intercept(self, owner: Any, name: str, aliased: bool = True, search: Search | None = None) -> Interceptor:
         """Put a new wrapper in the place of `owner.name` and, if `aliased`, in every other place that holds it."""
         if not callable(getattr(owner, name, None)):
             raise Unrecognised(f"{getattr(owner, '__name__', owner)} has no function {name}")
         home = Attribute(owner, name)
         held = without_retired_wrappers(home.get())
         aliases = (search or Search()).holders(owner, _ids_of(held)) if aliased and held is not ABSENT else []
-        wrapper = self._put_wrapper(Wrapper(owner, name, held), [home, *aliases])
+        wrapper = self._put_wrapper(Interceptor(owner, name, held), [home, *aliases])
         wrapper.places = [home, *(place for place in aliases if is_own_use(place, owner, name))]
         return wrapper
 
-    def intercept_bypasses(self, owner: Any, name: str, inner: Any, search: Search) -> Wrapper | None:
+    def intercept_bypasses(self, owner: Any, name: str, inner: Any, search: Search) -> Interceptor | None:
         """Somebody has wrapped `owner.name`, but the package's own tables and imports still hold the `inner` one."""
         places = [place for place in search.holders(owner, _ids_of(inner)) if is_own_use(place, owner, name)]
-        return self._put_wrapper(Wrapper(owner, name, inner), places) if places else None
+        return self._put_wrapper(Interceptor(owner, name, inner), places) if places else None
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Add or replace one attribute, and nothing that aliases it."""
         self._put(Attribute(owner, name), value)
-
-    def set_item(self, table: dict[Any, Any], key: Any, value: Any) -> None:
-        self._put(Item(table, key), value)
 
     def on_undo(self, callback: Callable[[], None]) -> None:
         self._undo.append(callback)
@@ -60,7 +57,7 @@ class Edits:
         while self._undo:
             self._undo.pop()()
 
-    def _put_wrapper(self, wrapper: Wrapper, places: list[Place]) -> Wrapper:
+    def _put_wrapper(self, wrapper: Interceptor, places: list[Place]) -> Interceptor:
         held = wrapper.beneath
         self.on_undo(wrapper.retire)
         is_plain = held is ABSENT or held is wrapper.original

@@ -7,10 +7,11 @@ from typing import Any, Sequence
 from . import activity
 from .chains import Chains
 from .edits import Edits
+from .events import Listener, by_event
 from .patch import Framework, Patch
-from .recognise import Finding, finding_from, handlers_for_this_release
+from .recognise import Finding, finding_from, handlers_for_this_release, listeners_for_this_release
 from .records import drop_fields_of
-from .seam import Handler
+from .seam import Handler, Seam
 
 
 class Installation:
@@ -18,6 +19,7 @@ class Installation:
         self._framework = framework
         self._chains = Chains()
         self._handlers: dict[str, list[Handler]] = {}  # of the patches, and of what they share
+        self._listeners: dict[str, list[Listener]] = {}
         self._edits: dict[str, Edits] = {}
 
     def holds(self, patch: Patch) -> bool:
@@ -34,6 +36,7 @@ class Installation:
         for part_id in [part_id for part_id in parts if part_id not in self._handlers]:
             self._handlers[part_id] = handlers_for_this_release(parts[part_id])
         self._chains.rebuild(self._handlers)
+        self._change_listeners(patches)
         activity.note_applied(self._framework.name, {patch.id: patch.protocol for patch in patches})
         for patch in patches:
             if not self.holds(patch) and (failure := self._install(patch)):
@@ -43,8 +46,17 @@ class Installation:
     def bypassed(self, objects: Sequence[Any]) -> dict[str, str]:
         """For each patch that is in place and has lost one of its seams, why."""
         lost = self._chains.bypasses(objects)
-        pairs = ((patch_id, handler.seam) for patch_id in self._edits for handler in self._handlers[patch_id])
-        return {patch_id: lost[seam] for patch_id, seam in pairs if seam in lost}
+        return {patch_id: lost[seam] for patch_id in self._edits for seam in self._seams_of(patch_id) if seam in lost}
+
+    def _seams_of(self, patch_id: str) -> list[Seam]:
+        listened_to = (seam for listener in self._listeners[patch_id] for seam in listener.event.seams)
+        return [*(handler.seam for handler in self._handlers[patch_id]), *listened_to]
+
+    def _change_listeners(self, patches: Sequence[Patch]) -> None:
+        before, known = by_event(self._listeners), self._listeners
+        self._listeners = {p.id: known[p.id] if p.id in known else listeners_for_this_release(p) for p in patches}
+        for event, entries in {**dict.fromkeys(before, ()), **by_event(self._listeners)}.items():
+            event.change_to([listener for _, listener in entries])
 
     def _install(self, patch: Patch) -> Finding | None:
         edits = Edits(lambda: list(self._edits))

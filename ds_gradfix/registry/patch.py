@@ -6,6 +6,7 @@ from typing import Callable, Mapping, NamedTuple
 
 from . import activity
 from .edits import Edits
+from .events import Listener
 from .seam import Handler
 
 Probe = Callable[[], object]  # returns if the code has the fault; else raises NotNeeded, Unrecognised or Conflict
@@ -16,7 +17,6 @@ class Framework(NamedTuple):
     module: str  # the end of this module's import triggers the patches
     patches: str  # the package under which every module that defines `PATCH` is a patch
     newest_tested: str
-    log_on_import: bool = True  # has no effect, since a framework is announced at its first use
     entry_points: tuple[str, ...] = ()  # functions whose call shows that the job uses the framework
     oldest_tested: str = ""  # no patch has been shown on an older release, which so gets only those that are enabled
 
@@ -46,6 +46,7 @@ class Patch(NamedTuple):
     only_if: str = ""  # and this of the model or script, which no config shows.
     probe: Probe | None = None
     handlers: tuple[Handler, ...] = ()
+    listeners: tuple[Listener, ...] = ()
     shares: tuple[Shared, ...] = ()
     mends: bool = True  # False for one that only saves time or memory or, with `silent`, only warns
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that

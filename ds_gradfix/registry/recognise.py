@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from .events import Listener
 from .lazy import loaded
 from .patch import Patch, Shared
 from .seam import Handler
@@ -38,6 +39,7 @@ def recognise(patch: Patch) -> Finding:
             if part.probe is not None:
                 part.probe()
             handlers_for_this_release(part)
+        listeners_for_this_release(patch)
     except Exception as error:
         return finding_from(error)
     return Finding(Verdict.FAULTY)
@@ -54,3 +56,8 @@ def handlers_for_this_release(part: Patch | Shared) -> list[Handler]:
             raise Unrecognised(f"{seam.path} does not exist")
         found.append(handler._replace(function=loaded(handler.function)))
     return found
+
+
+def listeners_for_this_release(patch: Patch) -> list[Listener]:
+    needed = (each for each in patch.listeners if each.needed is None or each.needed())
+    return [each._replace(function=loaded(each.function)) for each in needed]

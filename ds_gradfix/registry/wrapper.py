@@ -13,7 +13,7 @@ from .records import ATTRIBUTE, Field
 Function = Callable[..., Any]
 
 
-class Wrapper:
+class Interceptor:
     """`function` sends each call to `call`. Once retired it only passes calls on, for those who kept or wrapped it."""
 
     def __init__(self, owner: Any, name: str, beneath: Any) -> None:
@@ -34,10 +34,10 @@ class Wrapper:
         self.call, self.call_by_object, self.retired = self.original, None, True
 
 
-_wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[Wrapper]] = weakref.WeakKeyDictionary()
+_wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[Interceptor]] = weakref.WeakKeyDictionary()
 
 
-def _dispatcher(wrapper: Wrapper) -> Function:
+def _dispatcher(wrapper: Interceptor) -> Function:
     @functools.wraps(wrapper.original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         field = wrapper.call_by_object
@@ -66,7 +66,7 @@ def _function_in(value: Any) -> Any:
     return value.__func__ if type(value) in (staticmethod, classmethod) else value
 
 
-def _wrapper_of(value: Any) -> Wrapper | None:
+def _wrapper_of(value: Any) -> Interceptor | None:
     function = _function_in(value)
     reference = _wrappers.get(function) if type(function) is FunctionType else None
     return reference() if reference else None

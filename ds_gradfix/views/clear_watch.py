@@ -59,6 +59,11 @@ class ClearWatch:
     def has_seen_a_clear_of(self, parameters: Iterable[Parameter]) -> bool:
         return self.cleared_all or not self.cleared.isdisjoint(map(id, parameters))
 
+    def has_emptied(self, parameters: Iterable[Parameter]) -> bool:
+        """Whether the script has cleared some of them, and cleared or found empty all the others."""
+        emptied = {*self.cleared, *self.found_absent}
+        return self.cleared_all or (bool(self.cleared) and emptied.issuperset(map(id, parameters)))
+
     def clears_among(self, parameters: Iterable[Parameter], finds_zeros: bool = False) -> Clears:
         """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands.
 

@@ -1,8 +1,8 @@
-"""What an autograd graph shows of the parameters that a backward pass will reach."""
+"""What autograd shows of a backward pass, and of the parameters that it will reach."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +17,30 @@ def edges_from(roots: Iterable[Any]) -> list[tuple[Any, int]]:
     """Each root's node, and which of its outputs the root is. torch reports what is no root."""
     proper = (root for root in roots if hasattr(root, "output_nr"))
     return [(root.node if hasattr(root, "node") else root.grad_fn, root.output_nr) for root in proper]
+
+
+def is_in_a_pass() -> bool:
+    """Whether autograd is running the caller, as it runs a hook or a reentrant checkpoint's recomputation."""
+    import torch
+
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_a_query() -> bool:
+    """In a tensor's hook: whether the pass returns gradients, as `torch.autograd.grad` does, and accumulates none."""
+    import torch
+
+    if not torch.autograd._is_checkpoint_valid():
+        return True
+    # A query for the gradient of this very tensor looks like a whole pass, except that it ends here.
+    below = [node for node, _ in getattr(torch._C._current_autograd_node(), "next_functions", ()) if node is not None]
+    return bool(below) and not any(map(torch._C._will_engine_execute_node, below))
+
+
+def retains_graph(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """For the arguments of `torch.autograd.backward` or `grad`, from `retain_graph` on."""
+    given = dict(zip(("retain_graph", "create_graph"), args), **kwargs)
+    return bool(given.get("create_graph") if given.get("retain_graph") is None else given["retain_graph"])
 
 
 def module_recomputed_by(node: Any) -> torch.nn.Module | None:

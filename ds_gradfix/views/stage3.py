@@ -27,6 +27,7 @@ class Stage3(AnyZero, Protocol):
 
     module: torch.nn.Module
     fp16_groups: list[list[torch.Tensor]]
+    fp32_partitioned_groups_flat: list[torch.Tensor]
     leaf_parameters: dict[torch.nn.Module, list[torch.Tensor]]
     offload_optimizer: bool
     swap_optimizer: bool
@@ -41,6 +42,10 @@ class Stage3(AnyZero, Protocol):
     def partition_grads(self, params: list[torch.Tensor], partitions: list[torch.Tensor]) -> Any: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
+
+
+def id_of(param: Any) -> int:
+    return param.ds_id
 
 
 def partitions_of(optimizer: Stage3) -> Mapping[int, torch.Tensor]:
@@ -84,3 +89,18 @@ def unreduced_in_leaves(optimizer: Stage3) -> list[torch.Tensor]:
 def coordinator_of(optimizer: Stage3) -> Coordinator:
     offload = optimizer.parameter_offload
     return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training=True)
+
+
+def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[torch.Tensor]) -> None:
+    """Through DeepSpeed's own code, which also updates any host or NVMe copy, and the norm."""
+    import torch
+    from deepspeed.accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    with accelerator.stream(optimizer.reduce_and_partition_stream):
+        for param in params:
+            zeros = torch.zeros_like(partitions_of(optimizer)[id_of(param)], device=accelerator.current_device_name())
+            param.grad = torch.empty_like(param)  # older releases expect one to release
+            optimizer.partition_grads([param], [zeros])
+    if not accelerator.resolves_data_dependency():
+        optimizer.reduce_and_partition_stream.synchronize()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .engine import Engine
-from .optimizers import Bf16Optimizer, Fp16Wrapper
+from .optimizers import Bf16Optimizer, Fp16Optimizer
 from .stage3 import Stage3
 from .zero import AnyZero, Zero
 
@@ -60,14 +60,14 @@ class AutocastEngine(Engine, Protocol):
     def torch_autocast_dtype(self) -> torch.dtype | None: ...
 
 
-class FusedWrapper(Fp16Wrapper, Protocol):
+class FusedOptimizer(Fp16Optimizer, Protocol):
     fp32_groups_flat: list[torch.Tensor]
     overflow: bool
     timers: Any
     low_precision_dtype: torch.dtype  # from 0.17.6
 
 
-class UnfusedWrapper(Fp16Wrapper, Protocol):
+class UnfusedOptimizer(Fp16Optimizer, Protocol):
     fp32_groups: list[list[torch.Tensor]]
 
 
@@ -75,5 +75,4 @@ class Bf16Update(Bf16Optimizer, Protocol):
     optimizer: torch.optim.Optimizer
     grad_acc_dtype: torch.dtype
     immediate_grad_update: bool
-    fp32_groups_flat_partition: list[torch.Tensor]
     fp32_groups_gradient_flat_partition: list[torch.Tensor]

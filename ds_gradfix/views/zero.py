@@ -29,6 +29,8 @@ class Zero(AnyZero, Protocol):
     """`DeepSpeedZeroOptimizer`. It numbers the parameters alike on every rank."""
 
     bit16_groups: list[list[torch.Tensor]]
+    round_robin_bit16_groups: list[list[torch.Tensor]]
+    real_dp_process_group: list[torch.distributed.ProcessGroup]
     params_in_partition: list[list[torch.Tensor]]
     param_dict: dict[int, torch.Tensor]
     param_id: dict[int, int]  # the number for each `id`

@@ -13,7 +13,7 @@ from ...registry import Edits
 from ...views.layout import Holding, Layout
 from ...views.layout import deepspeed as layouts
 from ...views.layout.deepspeed_masters import Optimizers
-from ...views.optimizers import loss_scale_of
+from ...views.wrappers import wrapper_of
 from ..graphs import outside_graphs
 from ..hooks import Hooks, Observer
 from ..judging.evidence import Rules
@@ -47,7 +47,8 @@ class DeepSpeedJob:
 
     def rules(self) -> Rules:
         engine, scaler = self._engine, self._grad_scaler()
-        scale = scaler.get_scale() if scaler else loss_scale_of(engine.optimizer) if engine.fp16_enabled() else 1.0
+        fp16_scale = wrapper_of(engine.optimizer).loss_scale() if engine.fp16_enabled() else 1.0
+        scale = scaler.get_scale() if scaler else fp16_scale
         clip, is_dynamic = float(engine.gradient_clipping() or 0), engine.fp16_enabled() and engine.dynamic_loss_scale()
         skips_overflow = bool(scaler or is_dynamic or engine.zero_optimization_stage())
         return Rules(self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), skips_overflow)

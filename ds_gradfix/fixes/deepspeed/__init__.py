@@ -1,5 +1,6 @@
 """Patches for DeepSpeed."""
 
+from . import passes
 from .engine.lifetime import LIFETIME
 
-COMMON = (LIFETIME,)
+COMMON = (LIFETIME, passes.SHARED)

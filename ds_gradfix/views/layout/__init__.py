@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
-from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
+import itertools
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
-import torch
-from torch import nn
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
 
 
 class UnknownLayout(Exception):
@@ -77,8 +79,24 @@ def whole(parameter: torch.Tensor, tensor: torch.Tensor | None = None) -> Holdin
     return Holding(parameter if tensor is None else tensor, (Piece(id(parameter), 0, 0, parameter.numel()),))
 
 
+def laid_end_to_end(
+    master: torch.Tensor, parameters: Sequence[torch.Tensor], rank: int = 0, offsets: Iterable[int] | None = None
+) -> Holding:
+    """`master` is this rank's equal part of the parameters."""
+    first, last = rank * master.numel(), (rank + 1) * master.numel()
+    sizes = [parameter.numel() for parameter in parameters]
+    pieces = []
+    for parameter, size, offset in zip(parameters, sizes, offsets or itertools.accumulate([0, *sizes])):
+        start, stop = max(offset, first), min(offset + size, last)
+        if start < stop:
+            pieces.append(Piece(id(parameter), start - offset, start - first, stop - start))
+    return Holding(master, tuple(pieces))
+
+
 def readable_parameters(roots: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Parameter]]:
     """Leaves out frozen parameters that are not plain floats, as quantised ones are not, and refuses trainable ones."""
+    import torch
+
     for prefix, root in roots.items():
         for name, parameter in root.named_parameters(prefix):
             is_plain = type(parameter.data) is torch.Tensor and parameter.layout is torch.strided
@@ -97,4 +115,6 @@ def embedding_tables(roots: Iterable[nn.Module]) -> set[int]:
 
 def lowest_rank(group: torch.distributed.ProcessGroup | None) -> int:
     """Tells the groups of one kind apart."""
+    import torch
+
     return 0 if group is None else int(min(torch.distributed.get_process_group_ranks(group)))

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 
+from ..wrappers import uses_deepcompile
+from ..wrappers.stage3 import partition_of
 from ..zero import travels_in
 from . import (
     Holding,
@@ -24,7 +26,7 @@ from . import (
     readable_parameters,
     whole,
 )
-from .deepspeed_masters import Optimizers, partition_of
+from .deepspeed_masters import Optimizers
 
 _PLACEHOLDER = "_gradfix_placeholder"  # the parameters that keep an idle stage's optimizer alive
 _COMPRESSING_OPTIMIZERS = ("OnebitAdam", "OnebitLamb", "ZeroOneAdam")
@@ -75,7 +77,7 @@ def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
         yield f"{inner} takes its gradients as arguments"
     if _is_on(engine, "zero_quantized_gradients"):
         yield "zero_quantized_gradients changes the gradients on purpose"
-    if _is_on(engine, "is_deepcompile_enabled"):
+    if uses_deepcompile(engine):
         yield "DeepCompile reduces the gradients inside the compiled graph"
     if _is_on(engine, "amp_enabled"):
         yield "Apex AMP keeps master copies of its own"

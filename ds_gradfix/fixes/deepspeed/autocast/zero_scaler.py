@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, Original, Patch, Target
 from ....views.updates import AutocastEngine, ZeroUpdate
-from ....views.zero import is_zenflow
+from ....views.wrappers import wrapper_of
 from .._overrides import overriding
 from ..stage3 import seams as stage3
 from ..zero import seams as zero
@@ -36,8 +36,7 @@ def _is_before_stage3_scaled() -> bool:
 
 
 def _is_scaled(optimizer: ZeroUpdate) -> bool:
-    has_own_schedule = is_zenflow(optimizer) or "SuperOffload" in type(optimizer).__name__
-    return bool(getattr(optimizer, _SCALER, None)) and not has_own_schedule
+    return bool(getattr(optimizer, _SCALER, None)) and not wrapper_of(optimizer).own_schedule()
 
 
 def _step(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:

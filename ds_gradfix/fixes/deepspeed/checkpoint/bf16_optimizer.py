@@ -7,7 +7,7 @@ from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.checkpoint import SavedEngine, restores_optimizer
-from ....views.optimizers import as_bf16_optimizer
+from ....views.wrappers import as_bf16_optimizer
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
 

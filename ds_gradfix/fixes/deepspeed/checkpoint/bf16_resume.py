@@ -6,7 +6,7 @@ from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.checkpoint import SavedEngine, restores_optimizer
-from ....views.optimizers import as_fp16_wrapper
+from ....views.wrappers import as_fp16_optimizer
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
 
@@ -20,7 +20,7 @@ def _probe() -> None:
 
 
 def _is_unpartitioned(engine: SavedEngine) -> bool:
-    return as_fp16_wrapper(engine.optimizer) is not None and loads_bf16_without_zero(engine)
+    return as_fp16_optimizer(engine.optimizer) is not None and loads_bf16_without_zero(engine)
 
 
 def _skip_partitions(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:

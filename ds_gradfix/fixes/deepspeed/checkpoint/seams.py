@@ -5,7 +5,7 @@ from ..engine.seams import ENGINE
 
 LOAD = Seam(
     f"{ENGINE}.load_checkpoint",
-    order=("zero-stage3-diverging-ranks", "zero-cleared-gradients", "engine-written-weights"),
+    order=("zero-stage3-diverging-ranks", "backward-pass", "engine-written-weights"),
 )
 LOAD_PARTITIONS = Seam(f"{ENGINE}._load_zero_checkpoint", order=("engine-bf16-resume", "engine-expert-resume"))
 

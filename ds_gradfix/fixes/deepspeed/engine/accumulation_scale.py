@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
-from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....registry import Field, NotNeeded, Patch
 from ....views.engine import Engine
+from ..passes import OUTPUT_HOOKS, events
+from ..passes.graph import Division, hooks_divide_each_once, reach_of
+from ..passes.record import live_engines
+from ..passes.weight import Weight, has_graph, report_miscount
 from . import seams
-from .losses import divided, has_graph
-from .output_hooks import MUTABLE_HOOKS
-from .output_hooks.division import Division, accumulating
-from .output_hooks.graph import hooks_divide_each_once, reach_of
-from .output_hooks.miscount import report_miscount
 
 
 def _probe() -> None:
@@ -20,52 +19,38 @@ def _probe() -> None:
     seams.BACKWARD.expect(takes=["loss", "retain_graph", "scale_wrt_gas"], uses=["gas_scaled_loss"])
 
 
-def _divide_once(
-    original: Original, engine: Engine, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
-) -> Any:
+def _divide_once(engine: Engine, weight: Weight) -> None:
     steps = engine.gradient_accumulation_steps()
-    if (steps == 1 and not accumulating) or not has_graph(loss):
-        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
-    if not scale_wrt_gas:
-        with Division((engine,), steps) as division:
-            result = original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=False)
-        if division.muted and steps > 1 and _IGNORES_OPTION.of(engine):
-            PATCH.changed_results(f"despite scale_wrt_gas=False, gradients were {steps} times too small")
-        return result.to(loss.dtype)
-    reach = reach_of([loss])
-    others = {mark.engine for mark in reach.hooks} - {engine}
-    if others:
-        return _through_other_engines(original, engine, loss, retain_graph, others)
-    if steps == 1:
-        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
-    if not reach.leaves and reach.hooks_should_divide():
-        with Division((engine,), steps, reach.hooks) as division:
-            result = original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
-    else:
-        with Division((engine,), steps) as division:
-            result = _without_division(original, engine, divided(loss, steps), retain_graph).to(loss.dtype)
-    report_miscount(PATCH, reach, division)
-    return result
+    if not has_graph(weight.loss) or all(each.gradient_accumulation_steps() == 1 for each in live_engines()):
+        return
+    if not weight.asks_for_division():
+        weight.own.division = Division(steps)
+        weight.reports.append(functools.partial(_report_ignored_option, engine, weight.own.division))
+        return
+    reach = reach_of([weight.loss])
+    if others := {mark.engine for mark in reach.hooks} - {engine}:
+        _through_other_engines(engine, weight, others)
+    elif steps > 1:
+        if not reach.leaves and reach.hooks_should_divide():
+            division = weight.own.division = Division(steps, reach.hooks)
+        else:
+            division = weight.divide_in_place_of_hooks(engine)
+        weight.reports.append(functools.partial(report_miscount, PATCH, reach, division))
 
 
-def _through_other_engines(
-    original: Original, engine: Engine, loss: Any, retain_graph: bool, others: set[Engine]
-) -> Any:
+def _through_other_engines(engine: Engine, weight: Weight, others: set[Engine]) -> None:
     """As an actor's loss goes through its critic. The hooks of each divide all that lies beneath them."""
     engine._scale_wrt_gas = True
-    if hooks_divide_each_once([loss], {engine, *others}):
-        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=True)
-    PATCH.changed_results("gradients that pass through a second engine were not divided by the accumulation steps once")
-    steps = engine.gradient_accumulation_steps()
-    with Division((engine,), steps):
-        return _without_division(original, engine, divided(loss, steps), retain_graph).to(loss.dtype)
+    if not hooks_divide_each_once([weight.loss], {engine, *others}):
+        PATCH.changed_results(
+            "gradients that pass through a second engine were not divided by the accumulation steps once"
+        )
+        weight.divide_in_place_of_hooks(engine)
 
 
-def _without_division(original: Original, engine: Engine, root: Any, retain_graph: bool) -> Any:
-    try:
-        return original(engine, root, retain_graph=retain_graph, scale_wrt_gas=False)
-    finally:
-        engine._scale_wrt_gas = True  # as the script asked: it also decides for the hooks in other engines' passes
+def _report_ignored_option(engine: Engine, division: Division) -> None:
+    if division.muted and division.steps > 1 and _IGNORES_OPTION.of(engine):
+        PATCH.changed_results(f"despite scale_wrt_gas=False, gradients were {division.steps} times too small")
 
 
 PATCH = Patch(
@@ -85,7 +70,7 @@ PATCH = Patch(
         "or on 0.18.3 the script passes scale_wrt_gas=False, as Hugging Face's Trainer does"
     ),
     probe=_probe,
-    handlers=(Handler(seams.BACKWARD, _divide_once),),
-    shares=(MUTABLE_HOOKS,),
+    listeners=(events.weigh.calls(_divide_once),),
+    shares=(OUTPUT_HOOKS,),
 )
 _IGNORES_OPTION = Field(PATCH.id, lambda engine: not seams.DIVIDE_AT_OUTPUT.used("_scale_wrt_gas"))

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ....registry import Handler, Original, Patch, Target, Unrecognised
-from ....views.engine import OutputHookManager, engine_of
-from . import seams
-from .output_hooks import MUTABLE_HOOKS
+from ....registry import Patch, Target, Unrecognised
+from ....views.engine import Engine
+from ..passes import OUTPUT_HOOKS, events
 
 
 def _probe() -> None:
@@ -16,31 +13,11 @@ def _probe() -> None:
             raise Unrecognised(f"{path} does not exist")
 
 
-def _accumulates_everywhere() -> bool:
-    """A query for the gradient of the output itself looks like a whole pass, except that it ends here."""
-    import torch
-
-    if not torch.autograd._is_checkpoint_valid():
-        return False
-    below = [node for node, _ in getattr(torch._C._current_autograd_node(), "next_functions", ()) if node is not None]
-    return not below or any(map(torch._C._will_engine_execute_node, below))
-
-
-def _make_training_hook(original: Original, manager: OutputHookManager, tensor: Any) -> Any:
-    hook, engine = original(manager, tensor), engine_of(manager)
-    if engine is None:
-        return hook
-
-    def training_hook(grad: Any) -> Any:
-        if engine._running_engine_backward or _accumulates_everywhere():
-            return hook(grad)
-        if (steps := engine.gradient_accumulation_steps()) > 1:
-            PATCH.changed_results(f"torch.autograd.grad through the engine's outputs was {steps} times too small")
-        else:
-            PATCH.acted()
-        return grad
-
-    return training_hook
+def _report(engine: Engine) -> None:
+    if (steps := engine.gradient_accumulation_steps()) > 1:
+        PATCH.changed_results(f"torch.autograd.grad through the engine's outputs was {steps} times too small")
+    else:
+        PATCH.acted()
 
 
 PATCH = Patch(
@@ -52,6 +29,6 @@ PATCH = Patch(
     requires=("engine-direct-backward",),  # which tells backward(inputs=parameters) from a query
     only_if="the script calls torch.autograd.grad on the engine's output, as a gradient penalty does",
     probe=_probe,
-    handlers=(Handler(seams.MAKE_OUTPUT_HOOK, _make_training_hook),),
-    shares=(MUTABLE_HOOKS,),
+    listeners=(events.query_let_through.calls(_report),),
+    shares=(OUTPUT_HOOKS,),
 )

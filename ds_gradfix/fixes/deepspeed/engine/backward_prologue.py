@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ....registry import Handler, NotNeeded, Original, Patch
+from ....registry import NotNeeded, Patch
 from ....views.engine import Engine
-from ....views.optimizers import as_bf16_optimizer
+from ....views.wrappers import wrapper_of
+from ..passes import events, expect_prologue
 from . import seams
-from .losses import has_graph
-from .prologue import SINGLE_PROLOGUE, after_one_prologue, prologues_on_stock
 
 
 def _probe() -> None:
     if "_backward_prologue" in seams.BACKWARD.words():
         raise NotNeeded("DeepSpeedEngine.backward runs the prologue itself")
     seams.BACKWARD.expect(takes=["loss"], uses=["_running_engine_backward", "_backward_epilogue"])
+    expect_prologue()
 
 
 def _prologue_accepts(engine: Engine) -> bool:
@@ -24,27 +22,13 @@ def _prologue_accepts(engine: Engine) -> bool:
     return not (rejects and (engine.amp_enabled() or engine.eigenvalue_enabled()))
 
 
-def _prologue_first(original: Original, engine: Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    if not has_graph(loss) or loss.numel() != 1:
-        return original(engine, loss, *args, **kwargs)
-    engine._running_engine_backward = True
-    try:
-        result = after_one_prologue(engine, original, engine, loss, *args, **kwargs)
-    except BaseException:
-        engine._running_engine_backward = False
-        raise
-    if (count := prologues_on_stock(engine)) != 1:
-        _report(engine, count)
-    return result
-
-
 def _report(engine: Engine, count: int) -> None:
-    sums_in_fp32 = as_bf16_optimizer(engine.optimizer) is not None
+    needs_prologue = wrapper_of(engine.optimizer).wipes_grad
     settings = vars(engine.optimizer) if engine.zero_optimization_stage() in (1, 2) else {}
     # From 0.20.2 the host's sums are right even if every pass is taken for the last.
     sums_on_host = settings.get("cpu_offload") and "_offload_partition_only_param_ids" not in settings
     misses_boundary = sums_on_host and engine._is_gradient_accumulation_boundary is None  # else the script has set it
-    if count == 0 and (sums_in_fp32 or misses_boundary) and engine.gradient_accumulation_steps() > 1:
+    if count == 0 and (needs_prologue or misses_boundary) and engine.gradient_accumulation_steps() > 1:
         PATCH.changed_results("micro-batches were lost or counted again; now each counts once")
     else:
         PATCH.acted()
@@ -59,6 +43,5 @@ PATCH = Patch(
     configs=({"precision": ("bf16",), "fp32_sums": (True,)}, {"offload": (True,), "zero_stage": (1, 2)}),
     only_if="the model returns a dataclass or is called as engine.module, or one loss spans several forward passes",
     probe=_probe,
-    handlers=(Handler(seams.BACKWARD, _prologue_first, concerns=_prologue_accepts),),
-    shares=(SINGLE_PROLOGUE,),
+    listeners=(events.prologues_miscounted.calls(_report, concerns=_prologue_accepts),),
 )

@@ -63,17 +63,15 @@ def _confirm_stages(original: Original, engine: PipelineEngine, *args: Any, **kw
     confirm_peers(engine, ranks_of(engine.grid.get_model_parallel_group()))
 
 
-def _note_step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+def note_first_step(engine: Engine) -> None:
     _HAS_STEPPED.of(engine)
-    return original(engine, *args, **kwargs)
 
 
-def _confirm_before_update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    _HAS_STEPPED.of(engine)  # a pipeline never calls `step`, and a trainer may have replaced either function
+def confirm_before_update(engine: Engine) -> None:
+    note_first_step(engine)  # a pipeline never calls `step`, and a trainer may have replaced either function
     if not _CONFIRMED.of(engine):
         has_reduced = engine.enable_backward_allreduce and not engine.pipeline_parallelism
         confirm_peers(engine, ranks_of(_group_of(engine)) if has_reduced else ())
-    return original(engine, *args, **kwargs)
 
 
 def _drop_records(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -90,8 +88,6 @@ LIFETIME = Shared(
         Handler(seams.CONFIGURE_MODEL, _post),
         Handler(seams.INIT, _confirm_if_partitioned),
         Handler(pipeline_seams.INIT, _confirm_stages),
-        Handler(seams.STEP, _note_step),
-        Handler(seams.TAKE_STEP, _confirm_before_update),
         Handler(seams.DESTROY, _drop_records),
     ),
 )

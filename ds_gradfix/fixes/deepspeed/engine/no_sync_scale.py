@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ....registry import Handler, Original, Patch
+from ....registry import Patch
 from ....views.engine import Engine
-from . import seams
+from ....views.wrappers import runs_deepcompile
+from ..passes import events
+from ..passes.weight import Weight
 from .undivided_loss import divide_first, expect_division_only_when_reducing
 
 
-def _skips_division(engine: Engine) -> bool:
+def _divide_always(engine: Engine, weight: Weight) -> None:
     """Pipelines have their own patch, and DeepCompile is a case apart in DeepSpeed's code."""
     if engine.enable_backward_allreduce and not engine.inside_no_sync_ctxt:
-        return False
-    deepcompile = getattr(engine, "is_deepcompile_active", None) or getattr(engine, "is_deepcompile_enabled", bool)
-    return not engine.pipeline_parallelism and engine.gradient_accumulation_steps() > 1 and not deepcompile()
-
-
-def _divide_always(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    if _skips_division(engine):
-        return divide_first(PATCH, original, engine, *args, **kwargs)
-    return original(engine, *args, **kwargs)
+        return
+    if not engine.pipeline_parallelism and engine.gradient_accumulation_steps() > 1 and not runs_deepcompile(engine):
+        divide_first(PATCH, engine, weight)
 
 
 PATCH = Patch(
@@ -35,5 +29,5 @@ PATCH = Patch(
     configs=({"accumulation": (True,), "zero_stage": (0, 1)},),
     only_if="the script calls engine.backward inside engine.no_sync(), or turns enable_backward_allreduce off",
     probe=expect_division_only_when_reducing,
-    handlers=(Handler(seams.BACKWARD, _divide_always),),
+    listeners=(events.weigh.calls(_divide_always),),
 )

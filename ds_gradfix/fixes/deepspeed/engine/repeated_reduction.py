@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from ....registry import Field, Handler, Original, Patch, Target
 from ....views.engine import Engine
+from ..passes import events
 from . import seams
 
 if TYPE_CHECKING:
@@ -68,9 +69,8 @@ class _Reduced:
             PATCH.changed_results(on_every_rank=False)
 
 
-def _before_pass(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+def _before_pass(engine: Engine) -> None:
     _REDUCED.of(engine).compensate(engine)
-    return original(engine, *args, **kwargs)
 
 
 def _around_reduction(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
@@ -81,12 +81,11 @@ def _around_reduction(original: Original, engine: Engine, *args: Any, **kwargs: 
     return result
 
 
-def _before_update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+def _before_update(engine: Engine) -> None:
     reduced = _REDUCED.of(engine)
     for gradient, factor in reduced.compensated:  # the last pass has raised
         gradient.mul_(factor)
     reduced.awaits_step, reduced.compensated = False, []
-    return original(engine, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -98,11 +97,10 @@ PATCH = Patch(
     configs=({"zero_stage": (0,)}, {"zero_stage": (1,), "precision": ("bf16",), "fp32_sums": (True,)}),
     only_if="the job has experts or sequence parallelism, and calls backward more than once before it calls step",
     probe=_probe,
-    handlers=(
-        Handler(seams.BACKWARD, _before_pass, concerns=_is_no_plain_average),
-        Handler(seams.PROLOGUE, _before_pass, seams.POST_HOOK.exists, _is_no_plain_average),  # for a direct call
-        Handler(seams.REDUCE_IN_BUCKETS, _around_reduction, concerns=_is_no_plain_average),
-        Handler(seams.TAKE_STEP, _before_update, concerns=_is_no_plain_average),
+    handlers=(Handler(seams.REDUCE_IN_BUCKETS, _around_reduction, concerns=_is_no_plain_average),),
+    listeners=(
+        events.pass_begins.calls(_before_pass, concerns=_is_no_plain_average),
+        events.before_update.calls(_before_update, concerns=_is_no_plain_average),
     ),
 )
 _REDUCED = Field(PATCH.id, _Reduced)

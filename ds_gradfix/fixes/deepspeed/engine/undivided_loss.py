@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ....registry import NotNeeded, Original, Patch, Target
+from ....registry import NotNeeded, Patch, Target
 from ....views.engine import Engine
+from ..passes.weight import Weight
 from . import seams
 
 
@@ -19,17 +18,14 @@ def expect_division_only_when_reducing() -> None:
     divider.expect(uses=["_scale_loss_by_gas", "scale_wrt_gas", "do_gradient_reduction"])
 
 
-def divide_first(patch: Patch, original: Original, engine: Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call `backward` with the loss divided here, unless the script has asked for no division."""
+def divide_first(patch: Patch, engine: Engine, weight: Weight) -> None:
+    """Divide the loss here, unless the script has asked for no division."""
     override = engine.scale_wrt_gas
-    asked = seams.BACKWARD.by_name((engine, loss, *args), kwargs).get("scale_wrt_gas", True)
-    if asked if override is None else override:
-        loss = engine._scale_loss_by_gas(loss.float())
-        size = f"the gradients of unreduced micro-batches were {engine.gradient_accumulation_steps()} times too large"
+    if weight.asks_for_division() if override is None else override:
+        steps = weight.own.divided_by = engine.gradient_accumulation_steps()
+        weight.loss = engine._scale_loss_by_gas(weight.loss.float())
+        size = f"the gradients of unreduced micro-batches were {steps} times too large"
         patch.changed_results(size, on_every_rank=not engine.pipeline_parallelism)  # only a last stage has the loss
     # Told not to, a build that holds the fix cannot divide again.
     engine.scale_wrt_gas = False
-    try:
-        return original(engine, loss, *args, **kwargs)
-    finally:
-        engine.scale_wrt_gas = override
+    weight.undo.append(lambda: setattr(engine, "scale_wrt_gas", override))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import FusedWrapper
+from ....views.updates import FusedOptimizer
 from ..norms.seams import FUSED_UNSCALE
 from ..precision.seams import FUSED_STEP
 from . import seams
@@ -36,7 +36,7 @@ def _of_gradients(
     return original(non_expert_norm, mpu, gradients, norm_type)
 
 
-def _report(original: Original, wrapper: FusedWrapper, *args: Any, **kwargs: Any) -> Any:
+def _report(original: Original, wrapper: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
     if wrapper.clip_grad > 0:
         PATCH.changed_results()
     else:

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Unrecognised
-from ....views.optimizers import Fp16Wrapper, loss_scale_of
+from ....views.optimizers import Fp16Optimizer
+from ....views.wrappers import wrapper_of
 from ..precision import seams
 from .norm import expert_groups, experts_among, share_of_norm
 
@@ -24,25 +25,25 @@ def _probe() -> None:
     seams.UNFUSED_UNSCALE.expect(starts_with=["self", "total_norm"])
 
 
-def _experts_of(wrapper: Fp16Wrapper) -> list[Any]:
+def _experts_of(wrapper: Fp16Optimizer) -> list[Any]:
     return experts_among(parameter for group in wrapper.fp16_groups for parameter in group)
 
 
-def _has_experts(wrapper: Fp16Wrapper) -> bool:
+def _has_experts(wrapper: Fp16Optimizer) -> bool:
     """A stage without any must still join the sum of the others."""
     from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
     return bool(expert_groups()) and (bool(_experts_of(wrapper)) or bwc_pipeline_parallel_world_size(wrapper.mpu) > 1)
 
 
-def _with_experts(original: Original, wrapper: Fp16Wrapper, total_norm: float, *args: Any, **kwargs: Any) -> Any:
+def _with_experts(original: Original, wrapper: Fp16Optimizer, total_norm: float, *args: Any, **kwargs: Any) -> Any:
     import torch.distributed as dist
 
     square = share_of_norm(_experts_of(wrapper), wrapper.mpu).square()
     if wrapper.mpu is not None:
         dist.all_reduce(square, group=wrapper.mpu.get_model_parallel_group())
     norm = math.sqrt(total_norm**2 + float(square))
-    unscaled = wrapper._global_grad_norm = norm / loss_scale_of(wrapper)
+    unscaled = wrapper._global_grad_norm = norm / wrapper_of(wrapper).loss_scale()
     if norm > total_norm and 0 < wrapper.clip_grad < unscaled:
         PATCH.changed_results()
     return original(wrapper, norm, *args, **kwargs)

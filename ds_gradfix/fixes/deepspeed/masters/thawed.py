@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ....errors import GradfixError
 from ....registry import Field, Handler, Original, Patch
 from ....views.engine import Engine
+from ....views.wrappers import wrapper_of
 from ..engine.seams import TAKE_STEP
 from ..zero.names import names_in
 from . import seams
@@ -22,9 +23,11 @@ def _note_frozen(original: Original, engine: Engine, optimizer: Any) -> Any:
 
 
 def _left_out(engine: Engine) -> list[torch.Tensor]:
-    groups = [group for kind in ("bit16", "bf16", "fp16") for group in getattr(engine.optimizer, f"{kind}_groups", ())]
-    held = {id(param) for group in groups for param in group}
-    return [param for param in _FROZEN.of(engine) if groups and id(param) not in held]
+    wrapper = wrapper_of(engine.optimizer)
+    if not wrapper.wraps:
+        return []
+    held = set(map(id, wrapper.parameters()))
+    return [param for param in _FROZEN.of(engine) if id(param) not in held]
 
 
 def _refuse_thawed(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:

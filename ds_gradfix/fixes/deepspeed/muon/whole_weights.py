@@ -6,7 +6,7 @@ from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from ....views.engine import Engine
-from ....views.optimizers import as_bf16_optimizer
+from ....views.wrappers import as_bf16_optimizer
 from ..engine.seams import ENGINE, INIT, TAKE_STEP
 from ._update import MOMENTUM, LastHook, is_muon, update_for
 

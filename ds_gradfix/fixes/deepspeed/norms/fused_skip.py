@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import FusedWrapper
+from ....views.updates import FusedOptimizer
 from ..precision.seams import FUSED_STEP
 from . import seams
 
@@ -21,19 +21,19 @@ def _probe() -> None:
     FUSED_STEP.expect(uses=["use_grad_scaling", "UNSCALE_AND_CLIP_TIMER", seams.FUSED_UNSCALE.name])
 
 
-def _is_bf16(wrapper: FusedWrapper) -> bool:
+def _is_bf16(wrapper: FusedOptimizer) -> bool:
     import torch
 
     return wrapper.low_precision_dtype is torch.bfloat16 and not getattr(wrapper, "fused_adam_legacy", False)
 
 
-def _stop_on_overflow(original: Original, wrapper: FusedWrapper, *args: Any, **kwargs: Any) -> Any:
+def _stop_on_overflow(original: Original, wrapper: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
     if wrapper.overflow:
         raise _OverflowFoundError
     return original(wrapper, *args, **kwargs)
 
 
-def _skip_on_overflow(original: Original, wrapper: FusedWrapper, *args: Any, **kwargs: Any) -> Any:
+def _skip_on_overflow(original: Original, wrapper: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
     from deepspeed.runtime.fp16.fused_optimizer import UNSCALE_AND_CLIP_TIMER
 
     try:

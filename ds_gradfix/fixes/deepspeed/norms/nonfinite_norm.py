@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....registry.shape import outsider
 from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
-from ....views.zero import is_zenflow
+from ....views.wrappers import wrapper_of
 from ..stage3 import seams as stage3
 from ..zero import seams as zero
 from . import seams
@@ -33,11 +33,9 @@ def _probe() -> None:
 
 
 def _is_unguarded(optimizer: ZeroUpdate) -> bool:
-    """ZenFlow and SuperOffload update the weights on schedules of their own."""
     import torch
 
-    has_own_schedule = is_zenflow(optimizer) or "SuperOffload" in type(optimizer).__name__
-    return optimizer.dtype is not torch.float16 and not has_own_schedule
+    return optimizer.dtype is not torch.float16 and not wrapper_of(optimizer).own_schedule()
 
 
 def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.optimizers import Fp16Wrapper, loss_scale_of
+from ....views.optimizers import Fp16Optimizer
+from ....views.wrappers import wrapper_of
 from ..precision import seams
 
 _TIED_COPY, _SHARD = ("ds_pipe_replicated",), ("model_parallel", "tensor_model_parallel")
@@ -18,27 +19,27 @@ def _probe() -> None:
     seams.UNFUSED_STEP.expect(uses=["get_weight_norm", "fp16_groups", "unscale_and_clip_grads"])
 
 
-def _marks(wrapper: Fp16Wrapper, names: tuple[str, ...]) -> list[tuple[Any, str]]:
+def _marks(wrapper: Fp16Optimizer, names: tuple[str, ...]) -> list[tuple[Any, str]]:
     parameters = [parameter for group in wrapper.fp16_groups for parameter in group if parameter.grad is not None]
     return [(parameter, name) for parameter in parameters for name in names if getattr(parameter, name, False)]
 
 
-def _with_marked_gradients(original: Original, wrapper: Fp16Wrapper, *args: Any, **kwargs: Any) -> Any:
+def _with_marked_gradients(original: Original, wrapper: Fp16Optimizer, *args: Any, **kwargs: Any) -> Any:
     for parameter, name in _marks(wrapper, _TIED_COPY + _SHARD):
         setattr(parameter.grad, name, True)
     return original(wrapper, *args, **kwargs)
 
 
-def _report_if_clipped(original: Original, wrapper: Fp16Wrapper, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+def _report_if_clipped(original: Original, wrapper: Fp16Optimizer, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
     from deepspeed.runtime.utils import bwc_tensor_model_parallel_rank
 
     telling = _TIED_COPY + _SHARD if bwc_tensor_model_parallel_rank(wrapper.mpu) else _TIED_COPY
-    if 0 < wrapper.clip_grad < total_norm / loss_scale_of(wrapper) and _marks(wrapper, telling):
+    if 0 < wrapper.clip_grad < total_norm / wrapper_of(wrapper).loss_scale() and _marks(wrapper, telling):
         PATCH.changed_results(on_every_rank=False)
     return original(wrapper, total_norm, *args, **kwargs)
 
 
-def _is_model_parallel(wrapper: Fp16Wrapper) -> bool:
+def _is_model_parallel(wrapper: Fp16Optimizer) -> bool:
     return wrapper.mpu is not None
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ....registry import Handler, Original, Patch, Target
+from ....registry import Patch, Target
 from ....views.engine import Engine
-from ..engine import seams as engine_seams
 from ..engine.undivided_loss import divide_first, expect_division_only_when_reducing
+from ..passes import events
+from ..passes.weight import Weight
 from . import seams
 
 
@@ -17,10 +16,9 @@ def _probe() -> None:
         instruction.expect(lacks=["_scale_loss_by_gas", "gradient_accumulation_steps", "micro_batches"])
 
 
-def _divide_once(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
+def _divide_once(engine: Engine, weight: Weight) -> None:
     if engine.pipeline_parallelism and engine.gradient_accumulation_steps() > 1:
-        return divide_first(PATCH, original, engine, *args, **kwargs)
-    return original(engine, *args, **kwargs)
+        divide_first(PATCH, engine, weight)
 
 
 PATCH = Patch(
@@ -34,5 +32,5 @@ PATCH = Patch(
     configs=({"zero_stage": (0, 1), "accumulation": (True,)},),
     only_if="the model is a PipelineModule",
     probe=_probe,
-    handlers=(Handler(engine_seams.BACKWARD, _divide_once),),
+    listeners=(events.weigh.calls(_divide_once),),
 )

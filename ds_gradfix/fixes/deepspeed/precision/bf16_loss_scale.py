@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.optimizers import Fp16Wrapper
+from ....views.optimizers import Fp16Optimizer
 from ..engine import seams as engine_seams
 from . import seams
 
@@ -16,7 +16,7 @@ def _probe() -> None:
     seams.UNFUSED_INIT.expect(uses=["cur_scale", "dynamic_loss_scale", "fp16_groups"])
 
 
-def _then_drop_scale(original: Original, wrapper: Fp16Wrapper, *args: Any, **kwargs: Any) -> Any:
+def _then_drop_scale(original: Original, wrapper: Fp16Optimizer, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     result = original(wrapper, *args, **kwargs)

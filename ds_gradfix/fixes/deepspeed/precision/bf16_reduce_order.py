@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
-from ....views.optimizers import Bf16Optimizer, as_bf16_optimizer
+from ....views.optimizers import Bf16Optimizer
+from ....views.wrappers import has_bf16_optimizer
 from ..engine import seams as engine_seams
+from ..passes import events
 from . import seams
 
 
@@ -18,22 +20,19 @@ def _probe() -> None:
     seams.BF16_EPILOGUE.expect(uses=["update_hp_grads"])
 
 
-def _sum_first(original: Original, engine: Engine) -> Any:
-    optimizer = as_bf16_optimizer(engine.optimizer)
-    if optimizer is None:
-        return original(engine)
+def _sum_first(engine: Engine) -> None:
+    optimizer = cast(Bf16Optimizer, engine.optimizer)
+    _SUMMED.drop(optimizer)  # the last epilogue may have raised
     optimizer.backward_epilogue()
     if engine.seq_dp_world_size > 1 and engine.enable_backward_allreduce and engine.is_gradient_accumulation_boundary():
         PATCH.changed_results()
     _SUMMED.set(optimizer, True)
-    try:
-        return original(engine)
-    finally:
-        _SUMMED.set(optimizer, False)
 
 
 def _sum_once(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
-    return None if _SUMMED.of(optimizer) else original(optimizer, *args, **kwargs)
+    is_summed = _SUMMED.of(optimizer)
+    _SUMMED.drop(optimizer)
+    return None if is_summed else original(optimizer, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -46,6 +45,7 @@ PATCH = Patch(
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7985",),
     configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
     probe=_probe,
-    handlers=(Handler(engine_seams.EPILOGUE, _sum_first), Handler(seams.BF16_EPILOGUE, _sum_once)),
+    handlers=(Handler(seams.BF16_EPILOGUE, _sum_once),),
+    listeners=(events.before_epilogue.calls(_sum_first, concerns=has_bf16_optimizer),),
 )
 _SUMMED = Field(PATCH.id, lambda optimizer: False)  # whether the sums already hold the running backward pass

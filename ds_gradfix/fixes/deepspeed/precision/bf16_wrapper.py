@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Edits, Handler, NotNeeded, Original, Patch, Target
-from ....views.optimizers import Bf16Optimizer
+from ....views.optimizers import FOLLOWS_EVERY_CLEAR, Bf16Optimizer
+from ....views.wrappers import has_bf16_optimizer
 from ..engine.seams import ENGINE
-from ..zero.sums import FOLLOWS_EVERY_CLEAR
+from ..passes import events
 from . import seams
 
 # The base class reads these from 0.18.3 on, but BF16_Optimizer does not have them.
@@ -56,7 +57,6 @@ PATCH = Patch(
         "engine-cpu-expert-norm",
         "engine-backward-prologue",
         "pipeline-bf16-clip",
-        "zero-cleared-gradients",
     ),
     configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
     probe=_probe,
@@ -64,4 +64,6 @@ PATCH = Patch(
         Handler(seams.BF16_STEP, _report),
         Handler(seams.BF16_SCALE, lambda original, optimizer, value: value),
     ),
+    # The wrapper that stock uses leaves its sums in `.grad`, where every clear reaches them.
+    listeners=(events.stock_loses_last_pass.calls(lambda engine: True, concerns=has_bf16_optimizer),),
 )

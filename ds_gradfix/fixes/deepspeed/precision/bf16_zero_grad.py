@@ -6,7 +6,7 @@ from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
-from ....views.optimizers import as_fp16_wrapper
+from ....views.wrappers import as_fp16_optimizer
 from ..engine import seams as engine_seams
 from . import seams
 
@@ -20,7 +20,7 @@ def _probe() -> None:
 
 def _clear_after(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     result = original(engine, *args, **kwargs)
-    if engine.bfloat16_enabled() and (wrapper := as_fp16_wrapper(engine.optimizer)):
+    if wrapper := as_fp16_optimizer(engine.optimizer):
         if any(parameter.grad is not None for group in wrapper.fp16_groups for parameter in group):
             PATCH.changed_results()
         wrapper.zero_grad()
@@ -38,5 +38,5 @@ PATCH = Patch(
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),
     only_if="the optimizer is not FusedAdam",
     probe=_probe,
-    handlers=(Handler(engine_seams.TAKE_STEP, _clear_after),),
+    handlers=(Handler(engine_seams.TAKE_STEP, _clear_after, concerns=lambda engine: engine.bfloat16_enabled()),),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from ....registry import Handler, NotNeeded, Original, Patch, Seam, Target
-from ....views.optimizers import Fp16Wrapper
+from ....views.optimizers import Fp16Optimizer
 from . import seams
 
 _SEAMS = (seams.FUSED_CREATE_STATE, seams.UNFUSED_CREATE_STATE)
@@ -23,7 +23,7 @@ def _probe() -> None:
         raise NotNeeded("the fp16 optimizer wrappers take no step to create their state")
 
 
-def _leave_state_to_first_step(original: Original, wrapper: Fp16Wrapper) -> None:
+def _leave_state_to_first_step(original: Original, wrapper: Fp16Optimizer) -> None:
     # The 1-bit optimizers treat their first call as set-up, and would spend a real step on it.
     if hasattr(wrapper.optimizer, "initialize"):
         original(wrapper)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.optimizers import Fp16Wrapper
+from ....views.optimizers import Fp16Optimizer
 from . import seams
 
 
@@ -32,7 +32,7 @@ def _probe() -> None:
         raise NotNeeded("FP16_Optimizer.step goes on to the update") from None
 
 
-def _finish_step(original: Original, wrapper: Fp16Wrapper, *args: Any, **kwargs: Any) -> Any:
+def _finish_step(original: Original, wrapper: Fp16Optimizer, *args: Any, **kwargs: Any) -> Any:
     # A step that goes through records the norm.
     last_norm, wrapper._global_grad_norm = wrapper._global_grad_norm, None
     overflow = original(wrapper, *args, **kwargs)

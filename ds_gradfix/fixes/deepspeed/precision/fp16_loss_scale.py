@@ -8,9 +8,11 @@ from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from ....views.engine import Engine
-from ....views.optimizers import Fp16Wrapper, as_fp16_wrapper, loss_scale_of
+from ....views.optimizers import Fp16Optimizer
+from ....views.wrappers import as_fp16_optimizer, wrapper_of
 from ..engine import seams as engine_seams
-from ..engine.losses import divided, has_graph
+from ..passes import events
+from ..passes.weight import Weight, has_graph
 from . import seams
 
 
@@ -23,13 +25,16 @@ def _probe() -> None:
     seams.UNFUSED_UNSCALE.expect(takes=["total_norm"], uses=["cur_scale"])
 
 
-def _scale_gradient(original: Original, engine: Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (engine.fp16_enabled() and as_fp16_wrapper(engine.optimizer) and has_graph(loss)):
-        return original(engine, loss, *args, **kwargs)
-    # Only the gradient is scaled, so the loss that DeepSpeed returns and logs keeps its value.
-    root = divided(loss, 1)
-    with root.register_hook(functools.partial(_scaled, engine, loss_scale_of(engine.optimizer))):
-        return original(engine, root, *args, **kwargs).to(loss.dtype)
+def _lacks_its_scale(engine: Engine) -> bool:
+    return engine.fp16_enabled() and as_fp16_optimizer(engine.optimizer) is not None
+
+
+def _scale_gradient(engine: Engine, weight: Weight) -> None:
+    """Only the gradient is scaled, so the loss that DeepSpeed returns and logs keeps its value."""
+    if has_graph(weight.loss):
+        weight.widen()
+        scale = wrapper_of(engine.optimizer).loss_scale()
+        weight.undo.append(weight.loss.register_hook(functools.partial(_scaled, engine, scale)).remove)
 
 
 def _scaled(engine: Engine, scale: float, grad: Any) -> Any:
@@ -49,8 +54,8 @@ def _is_scaled_already(engine: Engine, scale: float, grad: Any) -> bool:
     return known
 
 
-def _report_true_norm(original: Original, wrapper: Fp16Wrapper, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-    wrapper._global_grad_norm = total_norm / loss_scale_of(wrapper)
+def _report_true_norm(original: Original, wrapper: Fp16Optimizer, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+    wrapper._global_grad_norm = total_norm / wrapper_of(wrapper).loss_scale()
     return original(wrapper, total_norm, *args, **kwargs)
 
 
@@ -63,6 +68,7 @@ PATCH = Patch(
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8393",),
     configs=({"precision": ("fp16",), "zero_stage": (0,)},),
     probe=_probe,
-    handlers=(Handler(engine_seams.BACKWARD, _scale_gradient), Handler(seams.UNFUSED_UNSCALE, _report_true_norm)),
+    handlers=(Handler(seams.UNFUSED_UNSCALE, _report_true_norm),),
+    listeners=(events.weigh.calls(_scale_gradient, concerns=_lacks_its_scale),),
 )
 _SCALED_ALREADY: Field[bool] = Field(PATCH.id, bool)

@@ -12,6 +12,4 @@ _PATCH = Patch(
     changes_numbers="with fp16 and no ZeRO, a step at which the loss scale grows gets its whole gradient",
     configs=({"precision": ("fp16",), "zero_stage": (0,), "dynamic_loss_scale": (True,)},),
 )
-PATCH = with_late_growth(
-    _PATCH, "skip", (seams.FUSED_STEP, seams.FUSED_UPDATE_SCALE), (seams.UNFUSED_STEP, seams.UNFUSED_UPDATE_SCALE)
-)
+PATCH = with_late_growth(_PATCH, "skip", seams.FUSED_STEP, seams.UNFUSED_STEP)

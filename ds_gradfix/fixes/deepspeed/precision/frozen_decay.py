@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
-from ....views.optimizers import Fp16Wrapper
-from ....views.updates import FusedWrapper, UnfusedWrapper
+from ....views.optimizers import Fp16Optimizer
+from ....views.updates import FusedOptimizer, UnfusedOptimizer
 from . import seams
 
 
@@ -21,7 +21,7 @@ def _probe() -> None:
     seams.UNFUSED_STEP.expect(uses=["fp32_groups", seams.UNFUSED_UNSCALE.name])
 
 
-def _decayed_and_frozen(wrapper: Fp16Wrapper) -> list[tuple[int, int]]:
+def _decayed_and_frozen(wrapper: Fp16Optimizer) -> list[tuple[int, int]]:
     """Each one's group, and its place there. A gradient from before the freeze is applied, as PyTorch does."""
     found = [
         (number, place)
@@ -35,13 +35,13 @@ def _decayed_and_frozen(wrapper: Fp16Wrapper) -> list[tuple[int, int]]:
     return found
 
 
-def _withhold_zeros(original: Original, wrapper: UnfusedWrapper, *args: Any, **kwargs: Any) -> Any:
+def _withhold_zeros(original: Original, wrapper: UnfusedOptimizer, *args: Any, **kwargs: Any) -> Any:
     for number, place in _decayed_and_frozen(wrapper):
         wrapper.fp32_groups[number][place].grad = None
     return original(wrapper, *args, **kwargs)
 
 
-def _restore_masters(original: Original, wrapper: FusedWrapper, *args: Any, **kwargs: Any) -> Any:
+def _restore_masters(original: Original, wrapper: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
     """A group is one flat tensor here. The model still has the old values when the inner step ends."""
     frozen = _decayed_and_frozen(wrapper)
     if not frozen:

@@ -5,42 +5,44 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ....registry import Field, Handler, Original, Patch, Seam
-from ....views.optimizers import loss_scale_of
+from ....registry import Handler, Original, Patch, Seam, Target
+from ....views.wrappers import wrapper_of
+from .._overrides import overriding
 
 
-def with_late_growth(patch: Patch, overflow_parameter: str, *optimizers: tuple[Seam, Seam]) -> Patch:
-    """Give the patch its probe and handlers, for optimizers given by their step and their update of the scale.
+def with_late_growth(patch: Patch, overflow_parameter: str, *steps: Seam) -> Patch:
+    """Give the patch its probe and handlers, for the optimizers that have these steps.
 
     Harmless for one that already has the right order: the scale is the same throughout the step either way.
     """
-    postponed: Field[list[Callable[[], None]]] = Field(patch.id, lambda optimizer: [])  # only while inside `step`
 
     def probe() -> None:
-        for step, update_scale in optimizers:
+        for step in steps:
             step.expect(uses=["unscale_and_clip_grads"])
-            update_scale.expect(takes=[overflow_parameter])
+            Target(f"{step.path.rpartition('.')[0]}._update_scale").expect(takes=[overflow_parameter])
 
     def update_after(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        updates = postponed.of(optimizer)
-        try:
+        is_static = not getattr(vars(optimizer).get("loss_scaler"), "dynamic", True)  # a load may change that
+        # ZeRO++'s error feedback rescales its buffers by the change that it sees right after the update.
+        if is_static or getattr(optimizer, "zeropp_loco_param", None) is not None:
+            return original(optimizer, *args, **kwargs)
+        postponed: list[Callable[[], None]] = []
+        with overriding(optimizer, _update_scale=functools.partial(_postpone, optimizer._update_scale, postponed)):
             result = original(optimizer, *args, **kwargs)
-        finally:
-            postponed.drop(optimizer)
-        for update in updates:
-            before = loss_scale_of(optimizer)
+        wrapper = wrapper_of(optimizer)
+        for update in postponed:
+            before = wrapper.loss_scale()
             update()
-            if (growth := loss_scale_of(optimizer) / before) != 1:
+            if (growth := wrapper.loss_scale() / before) != 1:
                 patch.changed_results(f"at a step where the loss scale grew, gradients were {growth:g} times too small")
         return result
 
-    def postpone(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        updates, overflow = postponed.get(optimizer), any((*args, *kwargs.values()))
-        # ZeRO++'s error feedback rescales its buffers by the change that it sees right after this call.
-        if overflow or updates is None or getattr(optimizer, "zeropp_loco_param", None) is not None:
-            original(optimizer, *args, **kwargs)
-        else:
-            updates.append(functools.partial(original, optimizer, *args, **kwargs))
+    return patch._replace(probe=probe, handlers=tuple(Handler(step, update_after) for step in steps))
 
-    handlers = [Handler(*pair) for seams in optimizers for pair in zip(seams, (update_after, postpone))]
-    return patch._replace(probe=probe, handlers=tuple(handlers))
+
+def _postpone(update: Callable[..., None], postponed: list[Callable[[], None]], *args: Any, **kwargs: Any) -> None:
+    """Its one argument says whether the step has overflowed. Such a step uses no scale."""
+    if any((*args, *kwargs.values())):
+        update(*args, **kwargs)
+    else:
+        postponed.append(functools.partial(update, *args, **kwargs))

@@ -11,13 +11,11 @@ FUSED_STEP = Seam(
     f"{FUSED}.step",
     order=("engine-fp16-scale-growth", "engine-fp16-fused-step", "engine-bf16-fused-skip", "engine-frozen-decay"),
 )
-FUSED_UPDATE_SCALE = Seam(f"{FUSED}._update_scale")
 FUSED_CREATE_STATE = Seam(f"{FUSED}.initialize_optimizer_states", optional=True)
 
 UNFUSED_INIT = Seam(f"{UNFUSED}.__init__")
 UNFUSED_STEP = Seam(f"{UNFUSED}.step", order=("pipeline-fp16-clip", "engine-fp16-scale-growth"))
 UNFUSED_SHARED_NORM = Target(f"{UNFUSED}._shared_grads_norm")  # from 0.20.4
-UNFUSED_UPDATE_SCALE = Seam(f"{UNFUSED}._update_scale")
 UNFUSED_CREATE_STATE = Seam(f"{UNFUSED}.initialize_optimizer_states", optional=True)
 # The norm must be whole before anyone reports it.
 UNFUSED_UNSCALE = Seam(

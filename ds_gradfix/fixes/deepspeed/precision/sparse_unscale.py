@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import UnfusedWrapper
+from ....views.updates import UnfusedOptimizer
 from . import seams
 
 
@@ -15,7 +15,7 @@ def _probe() -> None:
     seams.UNFUSED_UNSCALE.expect(uses=["fp32_groups", "combined_scale", "data", "mul_"])
 
 
-def _scale_values(original: Original, wrapper: UnfusedWrapper, *args: Any, **kwargs: Any) -> float:
+def _scale_values(original: Original, wrapper: UnfusedOptimizer, *args: Any, **kwargs: Any) -> float:
     masters = [master for group in wrapper.fp32_groups for master in group]
     sparse = [(master, master.grad) for master in masters if master.grad is not None and master.grad.is_sparse]
     for master, _ in sparse:  # so that they are scaled once, whatever this release of torch does with `.data`

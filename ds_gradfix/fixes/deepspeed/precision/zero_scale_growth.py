@@ -13,4 +13,4 @@ _PATCH = Patch(
     changes_numbers="with fp16 and ZeRO, a step at which the loss scale grows gets its whole gradient",
     configs=({"precision": ("fp16",), "zero_stage": (1, 2, 3), "dynamic_loss_scale": (True,)},),
 )
-PATCH = with_late_growth(_PATCH, "has_overflow", (zero.STEP, zero.UPDATE_SCALE), (stage3.STEP, stage3.UPDATE_SCALE))
+PATCH = with_late_growth(_PATCH, "has_overflow", zero.STEP, stage3.STEP)

@@ -10,38 +10,26 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
-from ....registry import Field, Handler, Original, Patch
+from ....registry import Field, Patch
+from ....views.engine import Engine
 from ....views.stage3 import Stage3, reduce_buckets_holding
+from ....views.wrappers import has_stage3
 from ....views.zero import TILED
-from ..engine import seams as engine_seams
+from ..passes import events
 from ..streams.overlap import stage3_overlaps
 from . import seams
 
 if TYPE_CHECKING:
     import torch
 
-_optimizers: list[Callable[[], Any]] = []  # weak references
-
 
 def _probe() -> None:
     seams.REDUCE.expect(uses=["partition_grads", "ds_id"])
 
 
-def _note_optimizer(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
-    original(optimizer, *args, **kwargs)
-    _optimizers[:] = [*(known for known in _optimizers if known() is not None), weakref.ref(optimizer)]
-
-
-def _guard_if_nested(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _guard_from_now_on(engine: Engine) -> None:
     """Only a pass inside another can bring a second gradient, so other jobs get no hooks."""
-    if _optimizers:
-        import torch
-
-        if torch._C._current_graph_task_id() != -1:
-            for known in _optimizers:
-                if (optimizer := known()) is not None:
-                    _GUARDS.of(optimizer)
-    return original(*args, **kwargs)
+    _GUARDS.of(engine.optimizer)
 
 
 def _guard(optimizer: Stage3) -> list[Any]:
@@ -78,6 +66,6 @@ PATCH = Patch(
     only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",
     protocol=1,
     probe=_probe,
-    handlers=(Handler(seams.INIT, _note_optimizer), Handler(engine_seams.AUTOGRAD_BACKWARD, _guard_if_nested)),
+    listeners=(events.nested_pass_begins.calls(_guard_from_now_on, concerns=has_stage3),),
 )
 _GUARDS = Field(PATCH.id, _guard, close=_remove)

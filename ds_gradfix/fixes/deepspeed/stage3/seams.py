@@ -10,7 +10,6 @@ INIT = Seam(
     order=(
         "zero-stage3-leaf-gradients",
         "zero-stage3-lockstep",
-        "zero-stage3-repeated-gradient",
         "zero-stage3-empty-module",
         "zero-stage3-gather-order",
         "zero-stage3-object-outputs",
@@ -59,5 +58,4 @@ STEP = Seam(
     f"{OPTIMIZER}.step",
     order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
-UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")
 END_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__exit__")

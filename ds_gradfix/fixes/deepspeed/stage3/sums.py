@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Sequence
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
-from ....views.stage3 import PARTITIONS, Stage3, partitions_of, unreduced_in_leaves
+from ....views.engine import Engine
+from ....views.stage3 import PARTITIONS, Stage3, add_zeros_to_partitions, partitions_of, unreduced_in_leaves
+from ....views.wrappers import as_stage3, has_stage3
 from ....views.zero import as_micro_batch, at_boundary
-from ..zero.gradients import add_zeros_to_partitions
-from ..zero.sums import KNOWN_SUMS, SUMS
+from ..passes import events
 from ..zero.tally import Tally
 from . import seams
 
@@ -29,7 +30,6 @@ class _PartitionTally(Tally):
         super().__init__(PATCH)
         self.params = {param.ds_id: param for group in optimizer.fp16_groups for param in group}
         self.final: set[int] = set()  # those of `summed` whose sum is where the optimizer will read it
-        SUMS.of(optimizer).stock_drops_them = lambda optimizer: optimizer.micro_step_id == 0
 
     def complete(self, optimizer: Stage3) -> None:
         """Add zeros for the parameters that the last pass missed, except where a gradient is still in `.grad`."""
@@ -94,6 +94,11 @@ def _start_again(original: Original, optimizer: Stage3, *args: Any, **kwargs: An
     return original(optimizer, *args, **kwargs)
 
 
+def _stock_loses_last_pass(engine: Engine) -> bool:
+    optimizer = as_stage3(engine.optimizer)
+    return optimizer is not None and _TALLY.get(optimizer) is not None and optimizer.micro_step_id == 0
+
+
 PATCH = Patch(
     id="zero-stage3-sums",
     fault="with ZeRO-3, a parameter that a micro-batch does not use gets an old gradient",
@@ -101,7 +106,6 @@ PATCH = Patch(
     fixed_in="0.20.2",
     silent=True,
     changes_numbers="with ZeRO-3, an unused parameter no longer gets an earlier step's gradient",
-    requires=("zero-cleared-gradients",),
     configs=({"zero_stage": (3,)},),
     only_if="some micro-batches leave a trainable parameter unused, or two backward calls have no forward between them",
     probe=_probe,
@@ -111,6 +115,6 @@ PATCH = Patch(
         Handler(seams.BEFORE_STEP, _complete_before_step),
         Handler(seams.ZERO_GRAD, _start_again),
     ),
-    shares=(KNOWN_SUMS,),
+    listeners=(events.stock_loses_last_pass.calls(_stock_loses_last_pass, concerns=has_stage3),),
 )
 _TALLY = Field(PATCH.id, _PartitionTally)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable
 
-from ....views.stage3 import Stage3, partitions_of
 from ....views.zero import Zero
 
 if TYPE_CHECKING:
@@ -33,18 +32,3 @@ def open_buckets(optimizer: Zero) -> None:
         buffers = torch.empty(shape, dtype=optimizer.dtype, device=get_accelerator().current_device_name())
         optimizer.ipg_buffer, optimizer.ipg_index = list(buffers), 0
         optimizer.micro_step_id += 1
-
-
-def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[torch.Tensor]) -> None:
-    """Through DeepSpeed's own code, which also updates any host or NVMe copy, and the norm."""
-    import torch
-    from deepspeed.accelerator import get_accelerator
-
-    accelerator = get_accelerator()
-    with accelerator.stream(optimizer.reduce_and_partition_stream):
-        for param in params:
-            zeros = torch.zeros_like(partitions_of(optimizer)[param.ds_id], device=accelerator.current_device_name())
-            param.grad = torch.empty_like(param)  # older releases expect one to release
-            optimizer.partition_grads([param], [zeros])
-    if not accelerator.resolves_data_dependency():
-        optimizer.reduce_and_partition_stream.synchronize()

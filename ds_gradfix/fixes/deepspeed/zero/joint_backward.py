@@ -8,10 +8,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....errors import GradfixError
-from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.engine import Engine
+from ....views.wrappers import has_known_sums
 from ....views.zero import Zero
 from ..engine import seams as engine_seams
+from ..passes import events
 from . import seams
 from .gradients import open_buckets
 
@@ -31,27 +33,13 @@ def _only_backward_opens_buckets() -> bool:
 
 
 def _is_plain_zero(engine: Engine) -> bool:
-    from ._discard import keeps_known_sums
-
-    return keeps_known_sums(engine) and hasattr(engine.optimizer, "independent_gradient_partition_epilogue")
+    return has_known_sums(engine) and hasattr(engine.optimizer, "independent_gradient_partition_epilogue")
 
 
 def _open_first(original: Original, optimizer: Zero, param: torch.Tensor, i: int) -> Any:
     if optimizer.contiguous_gradients and optimizer.ipg_buffer is None:
         open_buckets(optimizer)
     return original(optimizer, param, i)
-
-
-def _note_own_work(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    _HAS_WORKED.set(engine, True)
-    return original(engine, *args, **kwargs)
-
-
-def _reduce_first(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    if not _HAS_WORKED.of(engine) and _holds_unreduced_gradients(engine):
-        _finish_pass(engine)
-    _HAS_WORKED.set(engine, False)
-    return original(engine, *args, **kwargs)
 
 
 def _holds_unreduced_gradients(engine: Engine) -> bool:
@@ -66,6 +54,8 @@ def _holds_unreduced_gradients(engine: Engine) -> bool:
 
 
 def _finish_pass(engine: Engine) -> None:
+    if not _holds_unreduced_gradients(engine):
+        return
     optimizer = engine.optimizer
     needs = {
         "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
@@ -95,11 +85,6 @@ PATCH = Patch(
     only_if="the script calls loss.backward() itself, or one engine's backward trains another",
     protocol=1,
     probe=_probe,
-    handlers=(
-        Handler(seams.FILL_BUCKET, _open_first, needed=_only_backward_opens_buckets),
-        Handler(engine_seams.BACKWARD, _note_own_work, concerns=_is_plain_zero),
-        Handler(engine_seams.REDUCE, _note_own_work, concerns=_is_plain_zero),
-        Handler(engine_seams.STEP, _reduce_first, concerns=_is_plain_zero),
-    ),
+    handlers=(Handler(seams.FILL_BUCKET, _open_first, needed=_only_backward_opens_buckets),),
+    listeners=(events.step_without_pass.calls(_finish_pass, concerns=_is_plain_zero),),
 )
-_HAS_WORKED = Field(PATCH.id, lambda engine: False)  # has run or reduced a pass since its last `step`

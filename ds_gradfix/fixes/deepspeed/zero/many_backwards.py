@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from ....errors import GradfixError
 from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.engine import Engine
+from ....views.wrappers import has_zero12
 from ....views.zero import Zero, at_boundary, has_compact_sums, host_gradient, is_zenflow, offloads, uses_muon
+from ..passes import events
 from . import seams
-from .sums import KNOWN_SUMS, SUMS
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +37,7 @@ def _probe() -> None:
 class _Carried:
     def __init__(self, optimizer: Zero) -> None:
         self.sums: dict[int, Any] = {}  # by parameter group; the same storage as the gradients that `step` reads
-        self.in_epilogue = False
+        self.in_epilogue = self.stock_loses_them = False
 
 
 def _resume_sums(original: Original, optimizer: Zero) -> Any:
@@ -57,12 +59,16 @@ def _resume_sums(original: Original, optimizer: Zero) -> Any:
         result = original(optimizer)
     finally:
         carried.in_epilogue = False
-    dropped = bool(carried.sums) or (optimizer.cpu_offload and at_boundary(optimizer))
-    SUMS.of(optimizer).stock_drops_them = lambda _: dropped
+    carried.stock_loses_them = bool(carried.sums) or (optimizer.cpu_offload and at_boundary(optimizer))
     if carried.sums and optimizer.use_grad_accum_attribute:
         for param in optimizer.param_dict.values():
             param.grad_accum = None  # it is in the sums now, and the next pass would count it again
     return result
+
+
+def _stock_loses_last_pass(engine: Engine) -> bool:
+    carried = _CARRIED.get(engine.optimizer)
+    return carried is not None and carried.stock_loses_them
 
 
 def _keep_sums(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +121,7 @@ PATCH = Patch(
     fixed_in="0.20.2",
     silent=True,
     changes_numbers="with ZeRO-1/2, several backward calls before one step now all count",
-    requires=("zero-accumulation", "zero-offload-unused", "zero-cleared-gradients"),
+    requires=("zero-accumulation", "zero-offload-unused"),
     configs=({"zero_stage": (1, 2)},),
     only_if="the script calls backward more than once before it calls step",
     probe=_probe,
@@ -125,7 +131,7 @@ PATCH = Patch(
         Handler(seams.EPILOGUE, _resume_sums, concerns=lambda optimizer: not is_zenflow(optimizer)),
         Handler(seams.STEP, _forget_sums),
     ),
-    shares=(KNOWN_SUMS,),
+    listeners=(events.stock_loses_last_pass.calls(_stock_loses_last_pass, concerns=has_zero12),),
 )
 _CARRIED = Field(PATCH.id, _Carried)
 _KEEPS_NO_HOST_SUM = Field(PATCH.id, _keeps_no_host_sum)

@@ -44,4 +44,3 @@ STEP = Seam(
         "zero-nonfinite-norm",
     ),
 )
-UPDATE_SCALE = Seam(f"{OPTIMIZER}._update_scale")

@@ -12,7 +12,7 @@ from .....registry import Field, Original
 from .....views.engine import Engine
 from .....views.layout import UnknownLayout
 from .....views.layout.deepspeed_masters import Optimizers
-from .....views.optimizers import as_bf16_optimizer
+from .....views.wrappers import as_bf16_optimizer
 from ...checkpoint.seams import LOAD
 from ...zero.names import names_in
 from . import PATCH

@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 
 from .....registry import Field, Original, Target
 from .....views.engine import Engine
-from .....views.optimizers import loss_scale_of
+from .....views.wrappers import as_bf16_optimizer, as_fp16_optimizer, as_stage3, as_zero12, wrapper_of
 from .....views.zero import MUON_AT_STEP
 from ...zero.seams import OPTIMIZER
 from .._update import LastHook, is_muon
 from . import PATCH, partitions
 
-# By exact name: subclasses such as MiCS, ZenFlow and SuperOffload shard or step in ways of their own.
-_ZERO, _STAGE3, _BF16 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
-_PARTITIONS = {_ZERO: partitions.of_zero, _STAGE3: partitions.of_stage3, _BF16: partitions.of_bf16_optimizer}
 
-
-def _scale_of(wrapper: Any) -> float:
-    return 1.0 if type(wrapper).__name__ == _BF16 else loss_scale_of(wrapper)
+def _partitions_of(wrapper: Any) -> Iterator[tuple[int, partitions.Partition]]:
+    if as_zero12(wrapper):
+        return partitions.of_zero(wrapper)
+    return partitions.of_stage3(wrapper) if as_stage3(wrapper) else partitions.of_bf16_optimizer(wrapper)
 
 
 def _is_right_on_stock(wrapper: Any) -> bool:
     """From 0.19.8 these update once, at the step. ZeRO still clips the update, and mixes loss scales in a momentum."""
-    if type(wrapper).__name__ == _BF16:
+    if as_bf16_optimizer(wrapper):
         return hasattr(wrapper, "_prepare_muon_updates")
     offloads = getattr(wrapper, "cpu_offload", False) or getattr(wrapper, "offload_optimizer", False)
     if not hasattr(wrapper, "_apply_muon_updates_cpu_offload") or wrapper.clip_grad:
         return False
-    return offloads or (type(wrapper).__name__ == _STAGE3 and not wrapper.dynamic_loss_scale)
+    return offloads or (as_stage3(wrapper) is not None and not wrapper.dynamic_loss_scale)
 
 
 class _Updates:
     def __init__(self, wrapper: Any) -> None:
-        groups, found = wrapper.optimizer.param_groups, _PARTITIONS[type(wrapper).__name__](wrapper)
+        groups, found = wrapper.optimizer.param_groups, _partitions_of(wrapper)
         self.partitions = {each.master: each for number, each in found if groups[number]["use_muon"]}
         self._wrapper, self.hook = weakref.ref(wrapper), LastHook(wrapper.optimizer, self._make)
         self.is_first_step = True
@@ -54,7 +52,9 @@ class _Updates:
         wrapper = self._wrapper()
         for group in inner.param_groups:
             for master in (master for master in group["params"] if master in self.partitions):
-                self.partitions[master].turn_into_update(group, inner.state[master], self.scale or _scale_of(wrapper))
+                self.partitions[master].turn_into_update(
+                    group, inner.state[master], self.scale or wrapper_of(wrapper).loss_scale()
+                )
                 if self.is_first_step and _is_clipped_on_stock(wrapper, master.grad):
                     PATCH.changed_results(on_every_rank=False)
 
@@ -65,12 +65,12 @@ def _is_clipped_on_stock(wrapper: Any, update: torch.Tensor) -> bool:
 
 def _is_wrong_on_stock(engine: Engine, updates: _Updates) -> bool:
     """Apart from clipping, and from changes of the loss scale."""
-    wrapper, kind = engine.optimizer, type(engine.optimizer).__name__
+    wrapper: Any = engine.optimizer
     if hasattr(wrapper, "_apply_muon_updates_cpu_offload"):
         return False
-    if kind == _BF16 or _scale_of(wrapper) != 1 or getattr(wrapper, "cpu_offload", False):
+    if as_bf16_optimizer(wrapper) or wrapper_of(wrapper).loss_scale() != 1 or getattr(wrapper, "cpu_offload", False):
         return True
-    if kind == _STAGE3:
+    if as_stage3(wrapper):
         return engine.gradient_accumulation_steps() > 1
     rounds = [each for partition in updates.partitions.values() for each in partition.rounds]
     if hasattr(wrapper, "_muon_staging_momentum"):  # 0.19.7 keeps the momentum of a partition's last matrix only
@@ -88,8 +88,8 @@ def take_over(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> 
     """Only here: in the middle of a step, the sums may be updates already."""
     original(engine, *args, **kwargs)
     wrapper = engine.optimizer
-    is_known = type(wrapper).__name__ in _PARTITIONS and is_muon(wrapper.optimizer)
-    if is_known and not _is_right_on_stock(wrapper):
+    is_partitioned = wrapper_of(wrapper).is_exact() and not as_fp16_optimizer(wrapper)
+    if is_partitioned and is_muon(wrapper_of(wrapper).inner()) and not _is_right_on_stock(wrapper):
         _UPDATES.of(wrapper)
 
 
@@ -101,12 +101,12 @@ def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     if updates.is_first_step and _is_wrong_on_stock(engine, updates):
         PATCH.changed_results(on_every_rank=False)
     updates.hook.stay_last()
-    scale = updates.scale = _scale_of(wrapper)
+    scale = updates.scale = wrapper_of(wrapper).loss_scale()
     try:
         result = original(engine, *args, **kwargs)
     finally:
         updates.scale = None
-    if (factor := _scale_of(wrapper) / scale) != 1:
+    if (factor := wrapper_of(wrapper).loss_scale() / scale) != 1:
         for master, partition in updates.partitions.items():
             partition.follow_scale(wrapper.optimizer.state.get(master, {}), factor)
         if not updates.is_first_step:

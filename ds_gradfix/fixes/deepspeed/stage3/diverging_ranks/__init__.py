@@ -9,7 +9,7 @@ from .....registry import Edits, Handler, Patch, Target, lazy_module
 from .....registry.lazy import loaded
 from ...checkpoint import seams as checkpoint_seams
 from ...engine import seams as engine_seams
-from ...zero.sums import KNOWN_SUMS
+from ...passes import events
 from .. import seams as stage3_seams
 from . import seams
 
@@ -73,5 +73,5 @@ PATCH = Patch(
         Handler(stage3_seams.READ_FROM_OUTSIDE, _orders.forget_outdated),
         *(Handler(seam, functools.partial(_collective, seam.name)) for seam in seams.COLLECTIVES),
     ),
-    shares=(KNOWN_SUMS,),
+    listeners=(events.discarding.calls(_handlers.discard_together),),
 )

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from typing import Any, Collection, Sequence
+from typing import Any, Collection, Sequence, cast
 
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from .....errors import GradfixError
 from .....peers.job import ranks_of
@@ -17,9 +15,9 @@ from .....registry import Original
 from .....views.engine import Engine
 from .....views.stage3 import bucket_to_reduce
 from .....views.stage3_traffic import Fetcher, Reducer, bucket_keys, empty_bucket, send_bucket, set_boundary
+from .....views.wrappers import as_stage3
 from .....views.zero import replicas_of
 from ...engine.lifetime import confirm_peers
-from ...zero.sums import SUMS
 from . import PATCH
 from .history import SumHistory
 from .intents import Intent, Kind
@@ -32,11 +30,9 @@ def join_team(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> 
     if engine.zero_optimization_stage() != 3 or dist.get_world_size(engine.seq_data_parallel_group) == 1:
         return
     refuse_unsupported(engine)
-    optimizer = engine.optimizer if isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3) else None
+    optimizer = cast("Reducer | None", as_stage3(engine.optimizer))
     confirm_peers(engine, () if optimizer is None else ranks_of(None))  # building it holds barriers
     start_team(torch.device(engine.device)).add(engine.module, optimizer)
-    if optimizer is not None:
-        SUMS.of(optimizer).before_discard = functools.partial(_before_discard, weakref.ref(optimizer))
 
 
 class _Arrived:
@@ -132,9 +128,10 @@ def note_clear(original: Original, optimizer: Reducer, *args: Any, **kwargs: Any
     return original(optimizer, *args, **kwargs)
 
 
-def _before_discard(reference: weakref.ref[Reducer]) -> None:
+def discard_together(engine: Engine) -> None:
     """A peer may still be sending the pass that is dropped."""
-    if (optimizer := reference()) is not None and (team := _team_of(optimizer)) is not None:
+    optimizer = cast(Reducer, engine.optimizer)
+    if (team := _team_of(optimizer)) is not None:
         with team.turn():
             team.wait_for(Intent(Kind.CLEAR))
         team.sums[optimizer].note_clear()

@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch.distributed as dist
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from .....errors import GradfixError
-from .....views.engine import is_enabled
-from .....views.zero import is_zenflow, uses_muon
+from .....views.wrappers import only_infers, uses_deepcompile, uses_mics, wrapper_of
+from .....views.zero import uses_muon
 from . import PATCH
 
 _QUANTIZED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
@@ -18,22 +16,22 @@ _QUANTIZED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "
 
 def refuse_unsupported(engine: Any) -> None:
     optimizer, params, zero = engine.optimizer, list(engine.module.parameters()), engine._config.zero_config
-    trains = isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3)
+    wrapper = wrapper_of(optimizer)
     features = {
         "hpZ (zero_hpz_partition_size)": any(param.ds_zero_param_process_group is not None for param in params),
-        "MiCS (mics_shard_size)": getattr(zero, "mics_shard_size", -1) > 0,
+        "MiCS (mics_shard_size)": uses_mics(engine),
         **{name: getattr(zero, name, False) for name in _QUANTIZED},
         "offload to NVMe": any(param.nvme_swapper for param in params) or getattr(optimizer, "swap_optimizer", False),
         "parameters that are sharded over only some ranks, as with tensor or expert parallelism": any(
             dist.get_world_size(param.ds_process_group) < dist.get_world_size() for param in params
         ),
-        "ZenFlow": is_zenflow(optimizer),
-        "the Muon optimizer": trains and uses_muon(optimizer),
-        "DeepCompile": is_enabled(engine, "is_deepcompile_enabled", False),
+        wrapper.own_schedule(): wrapper.own_schedule(),
+        "the Muon optimizer": wrapper.wraps and uses_muon(optimizer),
+        "DeepCompile": uses_deepcompile(engine),
         "the hybrid engine": engine._config.hybrid_engine.enabled
         if hasattr(engine._config, "hybrid_engine")
         else False,
-        type(optimizer).__name__: type(optimizer) not in (DeepSpeedZeroOptimizer_Stage3, DeepSpeedZeRoOffload),
+        type(optimizer).__name__: not (wrapper.is_exact() or only_infers(engine)),
     }
     if found := [name for name, is_used in features.items() if is_used]:
         raise GradfixError(

@@ -7,6 +7,7 @@ from typing import Any
 from .....registry import Handler, Patch, Target, lazy_module
 from .....views.stage3 import Stage3
 from ...engine import seams as engine_seams
+from ...passes import events
 from .. import seams
 
 _handlers = lazy_module(f"{__name__}.handlers")
@@ -44,8 +45,12 @@ PATCH = Patch(
     handlers=(
         Handler(seams.INIT, _handlers.follow_leaves),
         Handler(seams.READ_FROM_OUTSIDE, _handlers.forget_the_trace),
-        Handler(engine_seams.PROLOGUE, _handlers.end_the_pass_in_any_case, _only_counts_hooks, _engine_has_leaves),
         Handler(seams.EPILOGUE, _handlers.reduce_the_rest, concerns=_has_leaves),
         Handler(seams.BEFORE_STEP, _handlers.refuse_unreduced, concerns=_has_leaves),
+    ),
+    listeners=(
+        events.pass_begins.calls(
+            _handlers.end_the_pass_in_any_case, needed=_only_counts_hooks, concerns=_engine_has_leaves
+        ),
     ),
 )

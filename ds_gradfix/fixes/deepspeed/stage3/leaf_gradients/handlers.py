@@ -9,6 +9,7 @@ import torch
 
 from .....errors import GradfixError
 from .....registry import Field, Original
+from .....views.graph import is_in_a_pass
 from .....views.stage3 import Stage3, coordinator_of, ids_in_buckets, unreduced_in_leaves
 from ...zero.names import names_in
 from . import PATCH
@@ -60,11 +61,10 @@ def reduce_the_rest(original: Original, optimizer: Stage3) -> Any:
     return original(optimizer)
 
 
-def end_the_pass_in_any_case(original: Original, engine: Any) -> Any:
+def end_the_pass_in_any_case(engine: Any) -> None:
     """0.18.3 and 0.18.4 end another engine's pass by counting hooks, among them one for each leaf."""
-    if torch._C._current_graph_task_id() != -1:  # the callback does nothing if the count has ended the pass
+    if is_in_a_pass():  # the callback does nothing if the count has ended the pass
         torch.autograd.Variable._execution_engine.queue_callback(engine.optimizer.run_grad_acc_post_hooks)
-    return original(engine)
 
 
 def refuse_unreduced(original: Original, optimizer: Stage3) -> Any:

@@ -6,11 +6,13 @@ pass that keeps its graph.
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
 from .....registry import Handler, Original, Patch, Target, Unrecognised
-from ...engine import seams as engine_seams
+from .....views.engine import Engine
+from .....views.graph import retains_graph
+from ...passes import events
+from ...passes.record import live_engines
 from . import seams
 
 if TYPE_CHECKING:
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
 
 _GATHERS, _RELEASES = "applied_pre_backward_ref_cnt", "ds_grads_remaining"
 _OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
-_models: list[Callable[[], Any]] = []  # weak references
 
 
 def _probe() -> None:
@@ -27,12 +28,6 @@ def _probe() -> None:
             register.expect(uses=[_GATHERS, _RELEASES])
             return
     raise Unrecognised("ZeRO-3 hooks its modules in an unknown way")
-
-
-def _note_model(original: Original, offload: Any) -> Any:
-    others = [known for known in _models if known() is not None and known() is not offload.module]
-    _models[:] = [*others, weakref.ref(offload.module)]
-    return original(offload)
 
 
 class _Counts:
@@ -61,24 +56,22 @@ class _Counts:
         hook = self._model.register_forward_pre_hook(take_back_unused, prepend=True)
 
 
-def _keeping_counts(original: Original, position: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`position` is that of `retain_graph`. `create_graph` follows it, and is its default."""
-    given = dict(zip(("retain_graph", "create_graph"), args[position:]), **kwargs)
-    retains = given.get("create_graph") if given.get("retain_graph") is None else given["retain_graph"]
-    counts = [_Counts(model) for known in _models if (model := known()) is not None] if retains else ()
-    try:
-        return original(*args, **kwargs)
-    finally:
-        for each in counts:
-            each.give_back()
+def _is_stage3(engine: Engine) -> bool:
+    return engine.zero_optimization_stage() == 3
 
 
-def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
-    return _keeping_counts(original, 2, args, kwargs) if _models else original(*args, **kwargs)
+def _keep_counts(engine: Engine) -> Callable[[], None]:
+    return _Counts(engine.module).give_back
 
 
 def _grad(original: Original, *args: Any, **kwargs: Any) -> Any:
-    return _keeping_counts(original, 3, args, kwargs) if _models else original(*args, **kwargs)
+    retaining = filter(_is_stage3, live_engines()) if retains_graph(args[3:], kwargs) else ()
+    afterwards = [_keep_counts(engine) for engine in retaining]
+    try:
+        return original(*args, **kwargs)
+    finally:
+        for give_back in afterwards:
+            give_back()
 
 
 PATCH = Patch(
@@ -91,9 +84,6 @@ PATCH = Patch(
     only_if="the script passes retain_graph=True, and goes through that graph again",
     protocol=1,
     probe=_probe,
-    handlers=(
-        Handler(seams.HOOK_MODEL, _note_model),
-        Handler(engine_seams.AUTOGRAD_BACKWARD, _backward),
-        Handler(seams.AUTOGRAD_GRAD, _grad),
-    ),
+    handlers=(Handler(seams.AUTOGRAD_GRAD, _grad),),
+    listeners=(events.graph_retained.calls(_keep_counts, concerns=_is_stage3),),
 )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from .....registry import Handler, Patch, lazy_module
 from .....views.engine import Engine
+from .....views.wrappers import as_zero12
 from .....views.zero import Zero, is_zenflow, replicas_of
-from ...engine.seams import POST_HOOK, PROLOGUE
+from ...passes import events
 from .. import seams
-from ..sums import KNOWN_SUMS
+from ..events import repeats_found
 
 _handlers = lazy_module(f"{__name__}.handlers")
 
@@ -25,7 +26,8 @@ def _needs_an_order(optimizer: Zero) -> bool:
 
 
 def _has_an_order(engine: Engine) -> bool:
-    return hasattr(engine.optimizer, "bit16_groups") and _needs_an_order(engine.optimizer)
+    optimizer = as_zero12(engine.optimizer)
+    return optimizer is not None and _needs_an_order(optimizer)
 
 
 PATCH = Patch(
@@ -43,10 +45,13 @@ PATCH = Patch(
     protocol=4,
     probe=_probe,
     handlers=(
-        Handler(PROLOGUE, _handlers.take_a_place, needed=POST_HOOK.exists, concerns=_has_an_order),
         Handler(seams.ARRIVAL, _handlers.waiting_for_turn, concerns=_needs_an_order, per_object=True),
         Handler(seams.END_OF_PASS, _handlers.send_the_rest, concerns=_needs_an_order),
         Handler(seams.STEP, _handlers.compare_after_step, concerns=_needs_an_order),
     ),
-    shares=(KNOWN_SUMS,),
+    listeners=(
+        events.output_reached.calls(_handlers.take_a_place, concerns=_has_an_order),
+        events.pass_dropped.calls(_handlers.forget_pass),
+        repeats_found.calls(_handlers.expect_last, concerns=_needs_an_order),
+    ),
 )

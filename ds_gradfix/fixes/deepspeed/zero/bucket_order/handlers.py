@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import AbstractSet, Any, cast
 
 from .....registry import Field, Original
 from .....views.engine import Engine
 from .....views.zero import Zero
 from ...engine.lifetime import HANDSHAKE
 from ..gradients import Send
-from ..sums import SUMS
 from . import PATCH
 from .order import BucketOrder
 
 
 def _start(optimizer: Zero) -> BucketOrder:
     HANDSHAKE.confirm(optimizer.dp_process_group)
-    order, sums = BucketOrder(optimizer), SUMS.of(optimizer)
-    sums.on_lost_pass.append(order.forget_pass)
-    sums.expect_last = order.expect_last
-    return order
+    return BucketOrder(optimizer)
 
 
 _ORDER = Field(PATCH.id, _start)
 
 
-def take_a_place(original: Original, engine: Engine) -> Any:
-    _ORDER.of(engine.optimizer).note_output(engine.optimizer)
-    return original(engine)
+def take_a_place(engine: Engine) -> None:
+    optimizer = cast(Zero, engine.optimizer)
+    _ORDER.of(optimizer).note_output(optimizer)
+
+
+def forget_pass(engine: Engine) -> None:
+    if order := _ORDER.get(engine.optimizer):
+        order.forget_pass()
+
+
+def expect_last(optimizer: Zero, numbers: AbstractSet[int]) -> None:
+    _ORDER.of(optimizer).expect_last(numbers)
 
 
 def waiting_for_turn(original: Send, optimizer: Zero) -> Send:

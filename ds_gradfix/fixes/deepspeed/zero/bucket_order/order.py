@@ -20,8 +20,8 @@ from deepspeed.accelerator import get_accelerator
 from .....errors import GradfixError
 from .....peers.hosts import HostGroup, host_group
 from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_in_hooks, replicas_of
+from ...passes.record import OF_OPTIMIZER
 from ..gradients import Send, give_zero_gradient, open_buckets
-from ..sums import SUMS
 from . import PATCH
 from .departures import Departures
 from .prospects import Prospects
@@ -50,7 +50,7 @@ class BucketOrder:
         self._is_first_pass = True
         self._fixed: Departures | None = None  # set while the order is fixed
         self._last: AbstractSet[int] = frozenset()  # held back by another patch, until this optimizer's pass ends
-        self._sums, self._prospects = SUMS.of(optimizer), Prospects()
+        self._passes, self._prospects = OF_OPTIMIZER.of(optimizer), Prospects()
         self.forget_pass()
 
     def forget_pass(self) -> None:
@@ -61,9 +61,9 @@ class BucketOrder:
         self._placed = len(self.order)
         self._has_sent_all = self._ranks_differ = False
         self._is_reached: bool | None = None  # asked only while another optimizer waits for this one's first gradient
+        self._leads_line = True  # no other optimizer that this pass reaches comes before it
         self._awaited = 0  # no parameter before this one can still get a gradient
         self.turn = 0
-        self.due: torch.Tensor | None = None  # if set, the parameter whose turn it is, yet to arrive in `.grad`
         self.arrived: dict[int, None] = {}  # in sequence
         self.sent = [False] * len(self.params)
         self.waiting: dict[int, Any] = {}  # have arrived and are not sent, each with the stream that computed it
@@ -71,67 +71,58 @@ class BucketOrder:
         self.new_elements = 0
 
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
-        is_plain = param.grad is not None and TILED not in param.__dict__
+        running, number = self._passes.running, optimizer.param_id[id(param)]
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, i)
-        elif self._sums.is_unnoticed:
-            return  # no end of this pass would bring the ranks into step again, so the gradient stays in `.grad`
-        elif is_plain and param is self.due and not self.waiting:
-            # Nearly every gradient of a job comes this way, and the host may set the pace.
-            number = self.order[self.turn]
-            self.arrived[number], self.sent[number] = None, True
-            self.turn, self.due = self.turn + 1, None
-            send(optimizer, param, i)
-            if self.turn < self._placed:
-                self.due = self.params[self.order[self.turn]][0]
-        elif (is_plain and not optimizer.use_grad_accum_attribute) or is_complete(optimizer, param):
-            number = optimizer.param_id[id(param)]
-            if not self.sent[number]:
-                self._take(optimizer, number, send)
-            # ZeRO-1 without overlap goes through all parameters, and comes across those that were sent in their turn.
-            elif reduces_in_hooks(optimizer):
-                send(optimizer, param, i)  # a second gradient, which DeepSpeed refuses
+        elif (running and running.stays_in_grad) or not is_complete(optimizer, param):
+            return
+        elif not self.sent[number]:
+            self._take(optimizer, number, send)
+        # ZeRO-1 without overlap goes through all parameters, and comes across those that were sent in their turn.
+        elif reduces_in_hooks(optimizer):
+            send(optimizer, param, i)  # a second gradient, which DeepSpeed refuses
 
     def _take(self, optimizer: Zero, number: int, send: Send | None) -> None:
-        """Without `send`, nothing is sent yet."""
+        """Note a gradient's arrival, and send what can go now. Without `send`, nothing goes yet."""
         if not self.arrived:
             self._begin(optimizer)
         is_placed = self._fixed is not None or number in self._last or number in self.order[self.turn :]
         if not (is_placed or number in self.new):
             self.new[number] = None
             self.new_elements += self._sizes[number]
-        self.arrived[number] = None
-        self.waiting[number] = get_accelerator().current_stream() if self._has_streams else None
-        if send is not None and (self.turn < self._placed or self.new_elements > self._portion):
-            self._go_on(optimizer, send)
+        self.arrived[number] = self.waiting[number] = None
+        has_work = self.turn < self._placed or self.new_elements > self._portion
+        if send is not None and has_work and (self._leads_line or LINE.lets_send(self)):
+            self._send_in_turn(optimizer, send, wait=True)
+            while self.turn == self._placed and self._has_enough_to_agree_on(optimizer):
+                self._agree(optimizer, finished=False)
+                self._send_in_turn(optimizer, send, wait=True)
+        if self._has_streams and number in self.waiting:
+            self.waiting[number] = get_accelerator().current_stream()
 
     def _begin(self, optimizer: Zero) -> None:
         if self not in LINE:
-            LINE.join(self, optimizer)
+            self._leads_line = LINE.join(self, optimizer)
         if self._is_first_pass:
-            self._prospects.read(self._sums.roots)
+            self._prospects.read(self._passes.roots_of_reducing_pass())
 
-    def _go_on(self, optimizer: Zero, send: Send) -> None:
-        if not LINE.lets_send(self):
-            return
-        self._send_in_turn(optimizer, send, wait=True)
-        # On stock a pass that no engine has started involves no other rank until it has filled a bucket.
-        portion = max(self._portion, optimizer.reduce_bucket_size) if self._sums.is_bare else self._portion
-        while self.turn == self._placed and self.new_elements > portion and not self._has_sent_all:
-            self._agree(optimizer, finished=False)
-            self._send_in_turn(optimizer, send, wait=True)
+    def _has_enough_to_agree_on(self, optimizer: Zero) -> bool:
+        """On stock a pass that no engine has started involves no other rank until it has filled a bucket."""
+        running = self._passes.running
+        least = optimizer.reduce_bucket_size if running and running.is_plain_pytorch() else 0
+        return self.new_elements > max(self._portion, least) and not self._has_sent_all
 
     def note_output(self, optimizer: Zero) -> None:
         """The pass has reached the engine's output. Unlike its first gradient, that comes alike on all ranks."""
         if not self.arrived:
             self._is_reached = None
-            LINE.join(self, optimizer)
+            self._leads_line = LINE.join(self, optimizer)
 
     def awaits_gradients(self, optimizer: Zero) -> bool:
         if not self.arrived:
             if self._is_reached is None:
                 self._is_reached = reduces_in_hooks(optimizer) and any(will_get_gradient(p) for p, _ in self.params)
-            return self._is_reached and not self._sums.is_unnoticed
+            return self._is_reached and not ((running := self._passes.running) and running.stays_in_grad)
         while self._awaited < len(self.params) and not self._may_arrive(self._awaited):
             self._awaited += 1
         return self._awaited < len(self.params)
@@ -140,7 +131,7 @@ class BucketOrder:
         param = self.params[number][0]
         if number in self.arrived or number in self._last or not param.requires_grad:
             return False
-        return not self._prospects.rules_out(param, self._sums.roots)
+        return not self._prospects.rules_out(param, self._passes.roots_of_reducing_pass())
 
     def catch_up(self, optimizer: Zero) -> None:
         """Send all that a peer may have sent in mid-pass. No more gradients may come."""
@@ -212,20 +203,13 @@ class BucketOrder:
         self._placed = len(self.order)
 
     def _send_in_turn(self, optimizer: Zero, send: Send, wait: bool) -> None:
-        self.due = None
+        """With `wait`, stop at a gradient that has not come, unless others wait behind it and it never will."""
         while self.turn < self._placed:
             number = self.order[self.turn]
             if wait and number not in self.arrived and (not self.waiting or self._may_arrive(number)):
-                self.due = None if optimizer.use_grad_accum_attribute else self.params[number][0]
                 return
             self.turn += 1
-            param, group = self.params[number]
-            if number in self.waiting and not self._has_streams and TILED not in param.__dict__:
-                del self.waiting[number]  # all that `_send` would do, without the cost of its calls
-                self.sent[number] = True
-                send(optimizer, param, group)
-            else:
-                self._send(optimizer, number, send)
+            self._send(optimizer, number, send)
 
     def _send(self, optimizer: Zero, number: int, send: Send) -> None:
         param, group = self.params[number]

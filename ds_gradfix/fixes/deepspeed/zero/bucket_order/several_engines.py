@@ -22,21 +22,22 @@ class Order(Protocol):
 class _Line:
     def __init__(self) -> None:
         self._graph_task, self._is_computed = -1, False
-        self._has_had_several = False  # most jobs have one engine, and should pay little for this
         # Weak, since a pass that raises leaves them here.
         self._members: weakref.WeakKeyDictionary[Order, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
 
-    def join(self, order: Order, optimizer: Zero) -> None:
+    def join(self, order: Order, optimizer: Zero) -> bool:
+        """Returns whether it is sure that nobody comes before it."""
         graph_task = torch._C._current_graph_task_id()
         if graph_task == -1:
-            return
+            return order not in self._members
         if graph_task != self._graph_task:
             self._graph_task, self._is_computed = graph_task, False
             self._members.clear()
         self._members.setdefault(order, weakref.ref(optimizer))
-        if len(self._members) > 1:
-            self._has_had_several = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._note_end)
+        if len(self._members) == 1:
+            return True
+        torch.autograd.Variable._execution_engine.queue_callback(self._note_end)
+        return False
 
     def __contains__(self, order: Order) -> bool:
         return order in self._members
@@ -45,7 +46,7 @@ class _Line:
         self._members.pop(order, None)
 
     def lets_send(self, order: Order) -> bool:
-        if self._has_had_several and order in self._members:
+        if order in self._members:
             for earlier, optimizer in self._living():
                 if earlier is order:
                     break
@@ -56,7 +57,7 @@ class _Line:
 
     def catch_up_at_the_end(self) -> None:
         """Some releases end an engine's pass while autograd is still computing the next engine's gradients."""
-        if self._has_had_several and len(self._members) > 1:
+        if len(self._members) > 1:
             self._note_end()
             if self._is_computed:
                 for order, optimizer in self._living():

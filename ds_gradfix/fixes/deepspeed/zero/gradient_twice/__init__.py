@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from .....registry import Handler, Patch, Target, lazy_module
 from .....views.zero import Zero, is_zenflow
+from ...passes import events
 from ...stage3 import seams as stage3_seams
 from .. import seams
-from ..sums import KNOWN_SUMS
 
 _handlers = lazy_module(f"{__name__}.handlers")
 
@@ -30,5 +30,5 @@ PATCH = Patch(
         Handler(seams.END_OF_PASS, _handlers.send_repeated, concerns=_reduces_in_mid_pass),
         Handler(stage3_seams.REDUCE, _handlers.name_repeated),
     ),
-    shares=(KNOWN_SUMS,),
+    listeners=(events.pass_dropped.calls(_handlers.forget_pass),),
 )

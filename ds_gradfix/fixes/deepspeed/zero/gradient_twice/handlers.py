@@ -15,13 +15,15 @@ import torch
 from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.compiler import never_compiled
+from .....views.engine import Engine
 from .....views.stage3 import Stage3, bucket_to_reduce
 from .....views.zero import TILED, Zero, at_boundary, is_complete, uses_muon
 from ...engine.lifetime import HANDSHAKE
+from ...passes.record import OF_OPTIMIZER
 from .._collectives import least_over_ranks
+from ..events import repeats_found
 from ..gradients import Send, open_buckets
 from ..names import listed, names_in
-from ..sums import SUMS
 from . import PATCH
 
 _WAY_OUT = "Checkpoint with use_reentrant=False, or use ZeRO stage 1 without overlap_comm."
@@ -30,8 +32,7 @@ _WAY_OUT = "Checkpoint with use_reentrant=False, or use ZeRO stage 1 without ove
 class _Repeats:
     def __init__(self, optimizer: Zero) -> None:
         HANDSHAKE.confirm(optimizer.dp_process_group)
-        self._sums = SUMS.of(optimizer)
-        self._sums.on_lost_pass.append(self.forget_pass)
+        self._passes = OF_OPTIMIZER.of(optimizer)
         self.learning = True
         self.repeated: set[int] = set()  # on any rank
         self.sending = False
@@ -47,7 +48,7 @@ class _Repeats:
 
     @never_compiled  # DeepSpeed's reduction may not compile once it has met buckets of several shapes
     def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
-        number, group = optimizer.param_id[id(param)], i
+        number, group, running = optimizer.param_id[id(param)], i, self._passes.running
         is_plain = not (optimizer.use_grad_accum_attribute or param.grad is None or TILED in param.__dict__)
         if self.sending or not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, group)
@@ -60,11 +61,11 @@ class _Repeats:
             send(optimizer, param, group)
         # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
         elif number in self.repeated or (self.learning and not optimizer.partition_gradients):
-            if number in self.waiting and not self._sums.is_bare:
+            if number in self.waiting and not (running and running.is_plain_pytorch()):
                 PATCH.acted()
                 self.repeated.add(number)
             self.waiting[number] = group
-        elif number in self.waiting or (self._sums.is_bare and self._sums.is_unnoticed):
+        elif number in self.waiting or (running and running.stays_in_grad and running.is_plain_pytorch()):
             self.waiting[number] = group  # the script may add to it in further passes, or read it
         elif number in self.seen:
             PATCH.acted()
@@ -121,7 +122,8 @@ class _Repeats:
         once = [int(number not in self.late and number not in self.repeated) for number in numbers]
         once = least_over_ranks(once, optimizer.dp_process_group)
         self.repeated = {number for number, only_once in zip(numbers, once) if not only_once}
-        SUMS.of(optimizer).expect_last(self.repeated)
+        for listen in repeats_found.of(optimizer):
+            listen(optimizer, self.repeated)
 
     def _send_late(self, optimizer: Zero, epilogue: Callable[[Zero], Any]) -> None:
         if uses_muon(optimizer):
@@ -148,6 +150,11 @@ def passing_on_once(original: Send, optimizer: Zero) -> Send:
 
 def send_repeated(original: Callable[[Zero], Any], optimizer: Zero) -> None:
     _REPEATS.of(optimizer).finish(optimizer, original)
+
+
+def forget_pass(engine: Engine) -> None:
+    if repeats := _REPEATS.get(engine.optimizer):
+        repeats.forget_pass()
 
 
 def name_repeated(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:

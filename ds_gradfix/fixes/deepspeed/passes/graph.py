@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Container, Iterable, NamedTuple
 
-from .....views.engine import Engine
-from .....views.graph import edges_from, module_recomputed_by
+from ....views.engine import Engine
+from ....views.graph import edges_from, module_recomputed_by
 
 _MARKS, _UNHOOKED = "ds_gradfix.output_hooks", "ds_gradfix.unhooked_output"
 # These run a backward pass of their own, which may reach parameters that the graph does not show.
@@ -20,6 +20,21 @@ class Mark:
     def __init__(self, engine: Engine, output: Any) -> None:
         self.engine = engine
         output.grad_fn.metadata.setdefault(_MARKS, {}).setdefault(output.output_nr, self)
+
+
+class Division:
+    """For one pass: only the hooks in `hooks` divide. With `alike_only`, so do those of engines with other `steps`."""
+
+    def __init__(self, steps: int, hooks: Container[Mark] = (), alike_only: bool = False) -> None:
+        self.steps, self._hooks, self._alike_only = steps, hooks, alike_only
+        self.muted: set[Mark] = set()  # the others that the pass has met
+
+    def mutes(self, mark: Mark) -> bool:
+        steps = mark.engine.gradient_accumulation_steps()
+        if mark in self._hooks or steps == 1 or (self._alike_only and steps != self.steps):
+            return False
+        self.muted.add(mark)
+        return True
 
 
 def mark_unhooked(engine: Engine, output: Any) -> None:

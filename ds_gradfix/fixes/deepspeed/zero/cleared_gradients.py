@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from .....registry import Handler, Patch, Target, lazy_module
-from ...checkpoint import seams as checkpoint_seams
-from ...engine import seams
-from ..sums import KNOWN_SUMS
-
-_handlers = lazy_module(f"{__name__}.handlers")
+from ....registry import Patch, Target
+from ....views.engine import Engine
+from ..engine import seams
+from ..passes import events
 
 
 def _probe() -> None:
@@ -15,7 +13,12 @@ def _probe() -> None:
     Target(f"{seams.ENGINE}.is_gradient_accumulation_boundary").expect(uses=["_is_gradient_accumulation_boundary"])
 
 
-PATCH = Patch(
+def _report(engine: Engine, stock_applies_them: bool) -> None:
+    if stock_applies_them:
+        PATCH.changed_results("a backward pass that the script had cleared was still applied", on_every_rank=False)
+
+
+PATCH: Patch = Patch(
     id="zero-cleared-gradients",
     fault="zero_grad() after a backward pass does not reach ZeRO's sums, so a dropped batch is applied",
     affected="",
@@ -25,14 +28,5 @@ PATCH = Patch(
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),
     only_if="the script clears gradients between two backward passes of one step, as a GAN does",
     probe=_probe,
-    handlers=(
-        Handler(seams.BACKWARD, _handlers.around_backward),
-        # From 0.18.3 a pass can also start and end in hooks.
-        Handler(seams.PROLOGUE, _handlers.before_pass, needed=seams.POST_HOOK.exists),
-        Handler(seams.EPILOGUE, _handlers.after_unreduced_pass, needed=seams.POST_HOOK.exists),
-        Handler(seams.REDUCE, _handlers.after_pass),
-        Handler(seams.STEP, _handlers.around_step),
-        Handler(checkpoint_seams.LOAD, _handlers.after_load),
-    ),
-    shares=(KNOWN_SUMS,),
+    listeners=(events.sums_cleared.calls(_report), events.clear_in_doubt.calls(lambda engine: PATCH.acted())),
 )

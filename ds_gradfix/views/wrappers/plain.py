@@ -1,0 +1,114 @@
+"""What can be asked of an engine's optimizer, with the answers for one that DeepSpeed has not wrapped."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, AbstractSet, Any, Iterable
+
+from ..layout import Holding, whole
+from ..zero import is_zenflow
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Wrapper:
+    """A view with no state of its own. "Sums" are gradients that have left `.grad` and wait for the update."""
+
+    class_name = ""  # DeepSpeed's
+    groups = ""  # the attribute that lists the model's parameters
+    wipes_grad = False  # as a pass begins
+    carries_on = True  # the next pass finishes one that was left halfway
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.wraps = bool(self.class_name)
+
+    def is_exact(self) -> bool:
+        """False for a subclass: MiCS, ZenFlow and SuperOffload shard or step in ways of their own."""
+        return type(self._optimizer).__name__ == self.class_name
+
+    def own_schedule(self) -> str:
+        """The name of a feature that reduces and updates when it sees fit, if one is in use."""
+        if is_zenflow(self._optimizer):
+            return "ZenFlow"
+        return "SuperOffload" if "SuperOffload" in type(self._optimizer).__name__ else ""
+
+    def inner(self) -> Any:
+        """The optimizer that takes the step."""
+        return self._optimizer.optimizer if self.wraps else self._optimizer
+
+    def parameters(self) -> list[Tensor]:
+        if self.wraps:
+            return [param for group in getattr(self._optimizer, self.groups) for param in group]
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+    def covers_all(self, params: AbstractSet[Tensor]) -> bool:
+        return all(param in params or not param.requires_grad for param in self.parameters())
+
+    def masters(self) -> list[Holding]:
+        """The tensors that the inner optimizer steps."""
+        return list(map(whole, self.parameters()))
+
+    def loss_scale(self) -> float:
+        """What the next step will divide the gradients by."""
+        holder = getattr(self._optimizer, "loss_scaler", None) or getattr(self._optimizer, "loss_scale_config", None)
+        return float(getattr(holder or self._optimizer, "cur_scale", 1))
+
+    def shards_gradients(self) -> bool:
+        return False
+
+    def sums_at_once(self) -> bool:
+        """Whether a hook adds each gradient to the sums, and leaves zeros in `.grad`."""
+        return False
+
+    def holds_sums(self) -> bool:
+        """It looks at no tensor's values."""
+        return False
+
+    def in_sums(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """Those of them whose gradient may be in the sums."""
+        return [param for param in params if param.requires_grad] if self.holds_sums() else []
+
+    def sums(self, params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+        """This rank's parts of their sums."""
+        return ()
+
+    def discard(self, params: AbstractSet[Tensor]) -> None:
+        for total in self.sums(params):
+            total.zero_()
+
+    def divide(self, divisor: float) -> None:
+        """Every gradient, between two micro-batches. After a step's last one, norms have been taken of the sums."""
+        from deepspeed.accelerator import get_accelerator
+
+        params = self.parameters()
+        totals = [*self.sums(set(params)), *(each for param in params for each in loose_gradients(param))]
+        get_accelerator().synchronize()  # reductions may be running
+        for total in {each.data_ptr(): each for each in totals if each.numel()}.values():
+            total.detach().div_(divisor)
+
+    def is_halfway(self, has_failed: bool) -> bool:
+        """Whether a pass that has stopped has left more behind than plain gradients in `.grad`."""
+        return False
+
+    def moved_by_unfinished_pass(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """Those of them whose gradient may have left `.grad`, in that pass or before it."""
+        return [param for param in params if param.requires_grad]
+
+    def finish_pass(self) -> None:
+        """Put in the sums what a pass has left outside them. Needed only with `wipes_grad`, or without `carries_on`."""
+
+    def empty_buckets(self) -> None:
+        """Forget a pass that was left halfway."""
+
+
+def loose_gradients(param: Tensor) -> list[Tensor]:
+    """ZeRO-1 sums in `grad_accum` if the sums have another dtype than the weights."""
+    return [each for each in (vars(param).get("grad_accum"), param.grad) if each is not None]
+
+
+def chosen_from(groups: Any, sums: dict[int, Any], params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+    """`sums` has a list for each group's number, with a tensor for each of the group's parameters."""
+    for number, pieces in sums.items():
+        unpadded = (piece for piece in pieces or () if not getattr(piece, "_zero_padding", False))
+        yield from (piece for param, piece in zip(groups[number], unpadded) if param in params)
