@@ -2,6 +2,8 @@
 
 It lives outside `ds_gradfix` because importing that package turns the patches on. Every Python process of the
 environment pays for it: import only what the interpreter has loaded already, and leave all work to the callbacks.
+
+`ds_gradfix` imports this package, and not the other way round: the callbacks hand their work down through `load`.
 """
 
 from __future__ import annotations
@@ -10,6 +12,11 @@ import os
 
 from .import_hook import when_imported
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CONFIG_KEY = "gradfix"
 FRAMEWORK_MODULES = (
     "torch",
     "deepspeed",
@@ -60,8 +67,15 @@ def start() -> None:
         when_imported("megatron.core.optimizer", check_watch.watch_megatron)
 
 
+def load(name: str) -> Any:
+    """A module of `ds_gradfix`. The first one turns the patches on."""
+    import importlib
+
+    return importlib.import_module(name)
+
+
 def _switch_on() -> None:
-    import ds_gradfix  # noqa: F401
+    load("ds_gradfix")
 
 
 def _watch_config() -> None:

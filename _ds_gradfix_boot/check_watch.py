@@ -28,9 +28,7 @@ def _optimizer_built(optimizer: Any, config: Any = None, model_chunks: Any = Non
 def _automatic() -> Any:
     """A check must judge the job as it is. So if nothing has loaded ds_gradfix by now, the patches stay off."""
     _ds_gradfix_boot.loaded_to_check = "ds_gradfix" not in sys.modules
-    from ds_gradfix.checking import automatic
-
-    return automatic
+    return _ds_gradfix_boot.load("ds_gradfix.checking.automatic")
 
 
 def _after(owner: Any, name: str, then: Callable[..., None]) -> None:

@@ -2,10 +2,12 @@
 
 import sys
 
+from . import load
+
 
 def main() -> int:
     try:
-        from ds_gradfix import cli
+        cli = load("ds_gradfix.cli")
     except ValueError as error:  # SettingsError, which cannot be imported before its package
         print(f"ds-gradfix: {error}", file=sys.stderr)
         return 2

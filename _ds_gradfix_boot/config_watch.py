@@ -1,4 +1,4 @@
-"""Hand the DeepSpeed config to ds_gradfix if it mentions the plugin, or if the plugin is loaded."""
+"""Hand the flag of each DeepSpeed config to ds_gradfix. If there is none, tell the plugin only if it is loaded."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import functools
 import json
 import os
 import sys
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
-from . import variable
+from . import CONFIG_KEY, load, variable
 
-KEY = "gradfix"
 CARRIER = "DS_GRADFIX_FROM_ACCELERATE"  # holds the flag of an accelerate YAML file: see accelerate_flag.py
 
 
@@ -20,20 +19,22 @@ def keys_meant_for_us(config: Iterable[Any]) -> list[str]:
     return [
         key
         for key in config
-        if isinstance(key, str) and difflib.get_close_matches(key.lower(), [KEY, f"ds_{KEY}"], cutoff=0.8)
+        if isinstance(key, str) and difflib.get_close_matches(key.lower(), [CONFIG_KEY, f"ds_{CONFIG_KEY}"], cutoff=0.8)
     ]
+
+
+def flag_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in keys_meant_for_us(config)}
 
 
 def _flag_from_accelerate(is_loaded: bool) -> dict[str, Any]:
     if CARRIER in os.environ:
         return dict(json.loads(bytes.fromhex(os.environ[CARRIER])))
     # accelerate passes on the names of its file's settings, though not their values.
-    is_dropped = KEY in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").split(",")
+    is_dropped = CONFIG_KEY in os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").split(",")
     if is_dropped and not is_loaded and not variable("DS_GRADFIX"):
-        from ds_gradfix import SettingsError
-
-        raise SettingsError(
-            f"the accelerate config sets {KEY}, but `accelerate launch` ran without ds_gradfix and dropped it. "
+        raise load("ds_gradfix").SettingsError(
+            f"the accelerate config sets {CONFIG_KEY}, but `accelerate launch` ran without ds_gradfix and dropped it. "
             "Install ds_gradfix where accelerate is installed, or set DS_GRADFIX=1"
         )
     return {}
@@ -50,12 +51,11 @@ def install() -> None:
     def parse_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
         parse(self, *args, **kwargs)
         config, is_loaded = getattr(self, "_param_dict", {}), "ds_gradfix" in sys.modules
-        if not keys_meant_for_us(config) and (flag := _flag_from_accelerate(is_loaded)):
-            config = self._param_dict = {**config, **flag}
-        if is_loaded or keys_meant_for_us(config):
-            from ds_gradfix.activation import follow_config
-
-            follow_config(config)
+        flag = flag_in(config)
+        if not flag and (flag := _flag_from_accelerate(is_loaded)):
+            self._param_dict = {**config, **flag}
+        if is_loaded or flag:
+            load("ds_gradfix.activation").follow_flag(flag)
 
     parse_and_watch._watches_for_gradfix = True  # type: ignore[attr-defined]
     config_class.__init__ = parse_and_watch

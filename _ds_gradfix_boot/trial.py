@@ -17,7 +17,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from . import TRIAL_FOLDER_IN_VIEW, TRIAL_VARIABLE, overrides, publishing
+from . import TRIAL_FOLDER_IN_VIEW, TRIAL_VARIABLE, load, overrides, publishing
 from .import_hook import when_imported
 
 IN_VIEW, IN_PLACE = "view", "in-place-"  # the variable's values. The folder's path follows the second, in hex.
@@ -90,6 +90,4 @@ def _is_locked(path: str) -> bool:
 
 
 def _follow_training(member: Membership) -> None:
-    from ds_gradfix.checking.trial.rank import Rank
-
-    Rank(member).install()
+    load("ds_gradfix.checking.trial.rank").Rank(member).install()

@@ -1,15 +1,19 @@
-"""Write patches/README.md, the catalogue's index, from the registry and the pages."""
+"""Write the generated docs: the catalogue's index, the facts on each patch's page, and the faults with no patch."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
+from catalogue_pages import ROOT, area_tests, cell, code_of, facts_table, fixtures_for, link, releases
+
 from ds_gradfix.activation import REGISTRY
+from ds_gradfix.cli.unpatched import UNPATCHED
 from ds_gradfix.registry import Patch
 from ds_gradfix.registry.chains import declared_handlers
+from ds_gradfix.registry.events import by_event
 
-PAGES = Path(__file__).resolve().parent.parent / "patches"
+PAGES = ROOT / "patches"
 INTRODUCTION = """\
 # The patches
 
@@ -17,7 +21,7 @@ INTRODUCTION = """\
 
 A **silent** fault gives wrong weights and no error. **Stock** is the framework without the plugin. To find a
 patch by what went wrong, see [error messages](#error-messages).
-[The seams](#seams) show every upstream function that is wrapped.
+[The seams](#seams) show every upstream function that is wrapped, and [the events](#events) who listens to a pass.
 [Supported releases](../docs/support.md) shows where each patch has been run.
 """
 SEAMS = """\
@@ -26,16 +30,17 @@ SEAMS = """\
 Each function gets one wrapper, and only while one of its handlers is applied. A name in italics stands for handlers
 that several patches share.
 """
+EVENTS = """\
+## Events
+
+[The owner of the backward pass](../docs/architecture.md) tells of these, in this order.
+"""
 KINDS = {  # by `mends` and `silent`
     (True, True): "**Silent:** ",
     (True, False): "",
     (False, True): "Warning only: ",
     (False, False): "Speed only: ",
 }
-
-
-def _cell(text: str) -> str:
-    return text.replace("|", "\\|")
 
 
 def _link(patch: Patch) -> str:
@@ -52,11 +57,12 @@ def error_messages(patch: Patch) -> list[str]:
 def _faults() -> list[str]:
     lines = []
     for framework in REGISTRY.frameworks:
-        lines += [f"## {framework.name}", "", "| Patch | Fault | Releases |", "|---|---|---|"]
+        lines += [f"## {framework.name}", "", "| Patch | Fault | Releases | Source |", "|---|---|---|---|"]
         for patch in sorted(REGISTRY.patches(framework)):
-            releases = f"`{_cell(patch.affected)}`" if patch.affected else "all"
-            kind = KINDS[patch.mends, patch.silent]
-            lines.append(f"| {_link(patch)} | {kind}{_cell(patch.fault)} | {releases} |")
+            fixture = [link("fixture", path) for _, path in fixtures_for(framework, patch)[:1]]
+            source = ", ".join([link("code", code_of(patch)), *fixture, link("tests", area_tests(patch))])
+            fault = f"{KINDS[patch.mends, patch.silent]}{cell(patch.fault)}"
+            lines.append(f"| {_link(patch)} | {fault} | {releases(patch.affected)} | {source} |")
         lines.append("")
     return lines
 
@@ -71,19 +77,53 @@ def _seams() -> list[str]:
     return [*lines, ""]
 
 
+def _events() -> list[str]:
+    patches = {patch.id: patch for _, patch in REGISTRY.all_patches()}
+    listeners = by_event({name: patch.listeners for name, patch in patches.items()})
+    lines = [EVENTS, "| Event | Listeners |", "|---|---|"]
+    for event in sorted(
+        listeners, key=lambda each: (each.signature.__module__, each.signature.__code__.co_firstlineno)
+    ):
+        lines.append(
+            f"| `{event.signature.__name__}` | {', '.join(_link(patches[name]) for name, _ in listeners[event])} |"
+        )
+    return [*lines, ""]
+
+
 def _errors() -> list[str]:
     lines = ["## Error messages", "", "| Message | Patch |", "|---|---|"]
     patches_by_message: dict[str, list[str]] = {}
     for _, patch in REGISTRY.all_patches():
         for message in error_messages(patch):
             patches_by_message.setdefault(message, []).append(_link(patch))
-    lines += [f"| `` {_cell(text)} `` | {', '.join(links)} |" for text, links in sorted(patches_by_message.items())]
+    lines += [f"| `` {cell(text)} `` | {', '.join(links)} |" for text, links in sorted(patches_by_message.items())]
     return [*lines, ""]
 
 
-def index() -> str:
-    return "\n".join([INTRODUCTION, *_faults(), *_errors(), *_seams()])
+def _unpatched() -> str:
+    lines = ["| Fault | If | Releases | Way out |", "|---|---|---|---|"]
+    for known in UNPATCHED:
+        fault = KINDS[True, known.silent] + known.fault + "".join(f" ([report]({each}))" for each in known.upstream)
+        affected = f"{known.framework.name} {releases(known.affected)}".replace(" all", ", all")
+        lines.append(f"| {fault} | {known.only_if} | {affected} | {known.way_out} |")
+    return "\n".join(lines)
+
+
+def _with_generated_part(page: Path, text: str) -> str:
+    before, _, rest = page.read_text().partition("<!-- generated -->\n")
+    return f"{before}<!-- generated -->\n{text}\n{rest[rest.index('<!-- end -->') :]}"
+
+
+def pages() -> dict[Path, str]:
+    """Each with the text that it should have."""
+    parts = {PAGES / f"{patch.id}.md": facts_table(framework, patch) for framework, patch in REGISTRY.all_patches()}
+    parts[ROOT / "docs" / "limits.md"] = _unpatched()
+    return {
+        PAGES / "README.md": "\n".join([INTRODUCTION, *_faults(), *_errors(), *_seams(), *_events()]),
+        **{page: _with_generated_part(page, f"\n{text}\n") for page, text in parts.items()},
+    }
 
 
 if __name__ == "__main__":
-    (PAGES / "README.md").write_text(index())
+    for page, text in pages().items():
+        page.write_text(text)

@@ -127,7 +127,7 @@ def check(release: Release, options: argparse.Namespace) -> dict[str, Any]:
                 script = ROOT / "ci" / "matrix_races.py"
                 _call(python, EMULATOR, python, script, release.framework, saved, *races, PYTHONPATH=search_path)
             if options.quick and release == max(covering_set(), key=lambda each: len(_beyond_the_tests(each))):
-                combinations = [ROOT / "tests" / "test_combinations.py", "-k", release.framework]
+                combinations = [ROOT / "tests" / "fixes" / "test_combinations.py", "-k", release.framework]
                 _call(python, "-m", "pytest", "-q", *combinations, PYTHONPATH=search_path, DS_ACCELERATOR="cpu")
         report = json.loads(saved.read_text())
         report["patches"] = {**known, **report["patches"]}

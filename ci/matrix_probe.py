@@ -13,7 +13,7 @@ import torch
 
 from ds_gradfix.activation import REGISTRY
 from ds_gradfix.registry import Framework, Patch, PatchStatus, State
-from ds_gradfix.registry.recognise import Verdict, recognise
+from ds_gradfix.registry.recognise import Code, recognise
 from ds_gradfix.registry.releases import is_past, may_hold, why_unaffected
 from ds_gradfix.verify.fixture import Fixture, fixtures_of
 from ds_gradfix.verify.trial import STOCK, Plugin, preload, run_fixture
@@ -50,9 +50,9 @@ def check_probe(patch: Patch, version: str | None) -> str:
     """A checkout of this release would be judged by its code, so the probe must not find the fault there."""
     if not is_past(patch, version):
         return ""
-    verdict, reason, *_ = recognise(patch)
-    wrong = verdict is Verdict.FAULTY or (verdict is Verdict.UNKNOWN and may_hold(f"<={patch.fixed_in}", version))
-    return f"past its range, the probe finds the code {verdict.value}. {reason}" if wrong else ""
+    code, reason, *_ = recognise(patch)
+    wrong = code is Code.FAULTY or (code is Code.UNKNOWN and may_hold(f"<={patch.fixed_in}", version))
+    return f"past its range, the probe finds the code {code.value}. {reason}" if wrong else ""
 
 
 def check(framework: Framework, patch: Patch, status: PatchStatus, every_fixture: bool) -> dict[str, str]:

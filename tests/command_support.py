@@ -15,10 +15,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support import CHECKOUT
 
 from ds_gradfix.throwaway import linux
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 SCRIPTS = CHECKOUT / "tests" / "scripts"
 ON_THE_CPU = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 ONE_RANK = {**ON_THE_CPU, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1"}

@@ -6,7 +6,7 @@ import pytest
 from ds_gradfix.verify import compiled_ops
 from ds_gradfix.verify.ranks import RanksFailed
 
-pytest_plugins = ["toy_framework", "command_support"]
+pytest_plugins = ["toy_framework", "command_support", "installs"]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

@@ -2,6 +2,7 @@
 
 import time
 import types
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,9 @@ from ds_gradfix import State, activation
 from ds_gradfix.registry.releases import may_hold
 from ds_gradfix.verify.fixture import is_installed
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, preload, run_fixture
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+needs_deepspeed = pytest.mark.skipif(not is_installed("deepspeed"), reason="deepspeed is not installed")
 
 
 def require(framework):

@@ -54,27 +54,22 @@ def switch_on() -> None:
             when_imported(framework.module, _framework_imported)
 
 
-def follow_config(config: Mapping[str, Any]) -> None:
-    """Called with each config that DeepSpeed parses. One without the flag leaves the selection as it is."""
+def follow_flag(flag: Mapping[str, Any]) -> None:
+    """Called for each config that DeepSpeed parses. An empty flag leaves the selection as it is."""
     if settings.forced_off():
         return
-    wanted = settings.from_config(config, known_ids)
+    wanted = settings.from_flag(flag, known_ids)
     if wanted is not None:
         _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
         if wanted.audit:
             from ..checking.config_flag import audit_next_engine
 
-            audit_next_engine(_asks_for_audit)
+            audit_next_engine(lambda config: settings.from_config(config, known_ids).audit)
         if wanted.check:
             from ..checking.automatic import check_next_engine
 
-            check_next_engine(lambda config: (settings.from_config(config, known_ids) or settings.Settings()).check)
+            check_next_engine(lambda config: settings.from_config(config, known_ids).check)
     _announcer.note_use(DEEPSPEED)
-
-
-def _asks_for_audit(config: Mapping[str, Any]) -> bool:
-    wanted = settings.from_config(config, known_ids)
-    return wanted is not None and wanted.audit
 
 
 def _select(selection: Selection) -> None:

@@ -62,10 +62,10 @@ class Announcer:
     def _say_what_is_off(self, framework: Framework) -> None:
         from ..registry.releases import installed_version, is_too_old
 
-        outcomes, selection = self._registry.outcomes(framework), self._registry.selection
+        decisions, selection = self._registry.decisions(framework), self._registry.selection
         is_said_already = is_too_old(framework, installed_version(framework))  # for all that were not asked for
         for patch in self._registry.patches(framework):
-            state, reason, is_unasked_for = outcomes[patch.id]
+            state, reason, is_unasked_for = decisions[patch.id]
             if is_said_already and patch.id not in selection.enable:
                 continue
             if is_unasked_for or (state is State.DISABLED and patch.default and patch.mends):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Collection, Mapping, NamedTuple
 
+from _ds_gradfix_boot import CONFIG_KEY
+
 from ..checking import options as checking
 from ..errors import SettingsError
 from ..registry import Selection
@@ -66,14 +68,15 @@ def parse(value: Any, where: str, known_ids: KnownIds) -> Settings:
     return settings
 
 
-def from_config(config: Mapping[str, Any], known_ids: KnownIds) -> Settings | None:
-    """The settings in a whole DeepSpeed config, or None if it has no flag."""
-    from _ds_gradfix_boot.config_watch import KEY, keys_meant_for_us
+def from_flag(flag: Mapping[str, Any], known_ids: KnownIds) -> Settings | None:
+    """`flag` holds the entries of a DeepSpeed config that are meant for the plugin, misspelt ones too."""
+    for key in flag.keys() - {CONFIG_KEY}:
+        raise unknown("key", key, "the DeepSpeed config", [CONFIG_KEY])
+    return from_config(flag, known_ids) if flag else None
 
-    for key in keys_meant_for_us(config):
-        if key != KEY:
-            raise unknown("key", key, "the DeepSpeed config", [KEY])
-    return parse(config[KEY], f'"{KEY}" in the DeepSpeed config', known_ids) if KEY in config else None
+
+def from_config(config: Mapping[str, Any], known_ids: KnownIds) -> Settings:
+    return parse(config.get(CONFIG_KEY, True), f'"{CONFIG_KEY}" in the DeepSpeed config', known_ids)
 
 
 def forced_off() -> bool:

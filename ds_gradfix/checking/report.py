@@ -6,14 +6,14 @@ import dataclasses
 import math
 from typing import NamedTuple, Optional, Tuple
 
-from .audit.findings import Finding as AuditFinding
+from .audit.findings import Finding
 
 MATCH, MISMATCH, NOT_CHECKED = "match", "mismatch", "not checked"
 GRADIENT, WEIGHTS = "gradient", "weights"
 Key = Tuple[str, Optional[int]]  # a parameter's name and stage
 
 
-class Finding(NamedTuple):
+class Mismatch(NamedTuple):
     parameter: str
     step: int  # counted from 1
     ratio: float  # of what was found to what is right, along the latter
@@ -42,8 +42,8 @@ class Report:
     parameters: list[Key] = dataclasses.field(default_factory=list)  # those that were compared
     outside_optimizer: list[Key] = dataclasses.field(default_factory=list)  # which got a gradient all the same
     unsampled: list[Key] = dataclasses.field(default_factory=list)  # whose gradient was zero in every sampled element
-    findings: list[Finding] = dataclasses.field(default_factory=list)
-    audit_findings: list[AuditFinding] = dataclasses.field(default_factory=list)
+    findings: list[Mismatch] = dataclasses.field(default_factory=list)
+    audit_findings: list[Finding] = dataclasses.field(default_factory=list)
     worst_error: float = 0.0
     loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)  # of the last judged step
     not_covered: list[str] = dataclasses.field(default_factory=list)

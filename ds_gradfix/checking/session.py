@@ -10,13 +10,14 @@ from ..errors import MismatchError
 from ..registry import Edits
 from ..views.layout import UnknownLayout
 from . import words
+from .audit.findings import Finding
 from .audit.merged import MergedAudit
+from .checkers import Checkers
 from .job import Job
 from .judging.step import NOTHING_ARRIVED, Judge, Judgement
 from .ledger import Ledger
 from .options import CheckOptions
-from .report import AuditFinding, Finding, Report
-from .team import Team
+from .report import Mismatch, Report
 from .window import Window
 
 MOST_SKIPPED_STEPS = 50  # in a row: enough for a loss scale to fall from 2**32 to 1
@@ -29,8 +30,10 @@ class Check:
     def __init__(self, job: Job, options: CheckOptions) -> None:
         self.report, self.finished = Report(), False
         self.job, self.options = job, options
-        self._team = Team(job.ranks(), f"{options.steps},{options.every},{options.raises} from {job.steps_taken}")
-        self.speaks, self.ranks = self._team.speaks, self._team.size
+        self._checkers = Checkers(
+            job.ranks(), f"{options.steps},{options.every},{options.raises} from {job.steps_taken}"
+        )
+        self.speaks, self.ranks = self._checkers.speaks, self._checkers.size
         self._edits = Edits()
         self._judge: Judge | None = None
         self._audit: MergedAudit | None = None
@@ -44,7 +47,7 @@ class Check:
         except (AttributeError, KeyError, TypeError) as error:
             self._refuse(f"this release is laid out in an unknown way ({type(error).__name__}: {error})")
         else:
-            self._team.sign_in()
+            self._checkers.sign_in()
             self._audit = MergedAudit(job.model, options.steps)
             self._window = Window(job, self._ledger, at_step_start=False)
             job.follow_steps(self._edits, self._around_step, self.finish)
@@ -55,12 +58,12 @@ class Check:
         return self.report.verdict
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Mismatch]:
         """Empty unless the verdict is "mismatch"."""
         return self.report.findings
 
     @property
-    def audit_findings(self) -> list[AuditFinding]:
+    def audit_findings(self) -> list[Finding]:
         """The parameters that are not being trained, which PyTorch would not train either."""
         return self.report.audit_findings
 
@@ -72,7 +75,7 @@ class Check:
     def __str__(self) -> str:
         return "\n  ".join(words.lines(self.report))
 
-    def finish(self) -> list[Finding]:
+    def finish(self) -> list[Mismatch]:
         """End the check now. Call it on all ranks between the same two steps."""
         self.finished = True
         self._edits.undo()
@@ -82,7 +85,7 @@ class Check:
         return self.findings
 
     def _refuse(self, reason: str) -> None:
-        self._team.withdraw(reason)
+        self._checkers.withdraw(reason)
         self._give_up(reason)
 
     def _give_up(self, reason: str) -> None:
@@ -90,11 +93,11 @@ class Check:
         if self.report.steps:
             self.report.note(f"the steps after step {self.report.steps[-1]}: {reason}")
         self.finish()
-        if self._team.is_first_to_speak():
+        if self._checkers.is_first_to_speak():
             log.say(f"check: {self}")
 
     def _say(self, message: str) -> None:
-        if self._team.speaks:
+        if self._checkers.speaks:
             log.say(f"check: {message}")
 
     def _close_window(self) -> None:
@@ -104,10 +107,10 @@ class Check:
 
     def _around_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._window is not None and self._judge is None:
-            if obstacle := self._team.roll_call(self._ledger.layout.device):
+            if obstacle := self._checkers.roll_call(self._ledger.layout.device):
                 self._give_up(obstacle)
             else:
-                self._judge = Judge(self._ledger, self._team)
+                self._judge = Judge(self._ledger, self._checkers)
         if self._window is None or self._judge is None:
             result = original(*args, **kwargs)
         else:
@@ -121,7 +124,7 @@ class Check:
 
     def _record(self, judgement: Judgement, judge: Judge) -> None:
         if judgement.doubt == NOTHING_ARRIVED and self._audit is not None:
-            judgement.add(self._audit.lost(judgement.number, self._ledger.layout, judge.catalogue, self._team))
+            judgement.add(self._audit.lost(judgement.number, self._ledger.layout, judge.catalogue, self._checkers))
             if judgement.findings:
                 judgement.doubt = ""
         if not judgement.counts:
@@ -135,7 +138,7 @@ class Check:
         if self._audit is not None:
             self._ledger.audit_is_clear = self._audit.finish_if_all_train()
             if len(report.steps) == self._audit.steps:
-                self._audit.merge_into(report, self._ledger.layout, judge.catalogue, self._team)
+                self._audit.merge_into(report, self._ledger.layout, judge.catalogue, self._checkers)
                 self._audit = None
         if self.options.every:
             self.job.monitor(judgement.worst_error)
@@ -158,7 +161,7 @@ class Check:
         if self._skipped >= MOST_SKIPPED_STEPS or self._doubted >= MOST_DOUBTED_STEPS:
             self._give_up(reason)
 
-    def _tell(self, news: list[Finding]) -> None:
+    def _tell(self, news: list[Mismatch]) -> None:
         """A fault as soon as it is seen, and once. Otherwise one report, after the first steps."""
         report, causes = self.report, frozenset(finding.cause for finding in news)
         is_due = len(report.steps) == self.options.steps

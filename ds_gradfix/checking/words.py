@@ -8,7 +8,7 @@ import re
 from typing import Iterable, Sequence
 
 from .audit.findings import counted, listed
-from .report import GRADIENT, MATCH, MISMATCH, Finding, Key, LossWeight, Report, is_a_factor
+from .report import GRADIENT, MATCH, MISMATCH, Key, LossWeight, Mismatch, Report, is_a_factor
 
 _MOST_GROUPS = 4
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
@@ -28,9 +28,9 @@ def lines(report: Report) -> list[str]:
     return [*said, *audit(report), *(f"not covered: {gap}" for gap in gaps(report))]
 
 
-def mismatch(findings: Sequence[Finding], report: Report) -> list[str]:
+def mismatch(findings: Sequence[Mismatch], report: Report) -> list[str]:
     """Of the findings of one step."""
-    groups: list[list[Finding]] = []
+    groups: list[list[Mismatch]] = []
     for finding in findings:
         group = next((group for group in groups if _are_alike(group[0], finding)), None)
         groups.append([finding]) if group is None else group.append(finding)
@@ -73,17 +73,17 @@ def loss_weights(weights: Sequence[LossWeight]) -> str:
     )
 
 
-def _is_scaled(finding: Finding) -> bool:
+def _is_scaled(finding: Mismatch) -> bool:
     return finding.of == GRADIENT and is_a_factor(finding.ratio, finding.error)
 
 
-def _are_alike(one: Finding, other: Finding) -> bool:
+def _are_alike(one: Mismatch, other: Mismatch) -> bool:
     if (one.cause, _is_scaled(one)) != (other.cause, _is_scaled(other)):
         return False
     return not _is_scaled(one) or math.isclose(one.ratio, other.ratio, rel_tol=0.05, abs_tol=1e-12)
 
 
-def _what(group: Sequence[Finding]) -> str:
+def _what(group: Sequence[Mismatch]) -> str:
     its, worst = "its" if len(group) == 1 else "their", max(each.error for each in group)
     if _is_scaled(group[0]):
         ratio = sorted(each.ratio for each in group)[len(group) // 2]
@@ -94,7 +94,7 @@ def _what(group: Sequence[Finding]) -> str:
     return f"got a gradient that is {size}" if group[0].of == GRADIENT else f"had values that are {size}"
 
 
-def _who(group: Sequence[Finding], report: Report) -> str:
+def _who(group: Sequence[Mismatch], report: Report) -> str:
     keys, everyone = {(each.parameter, each.stage) for each in group}, set(report.parameters)
     if len(keys) > 1 and keys >= everyone:
         return f"all {len(keys)} parameters"

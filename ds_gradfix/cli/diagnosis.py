@@ -6,6 +6,7 @@ import os
 from typing import Any, Dict, Mapping, NamedTuple
 
 import _ds_gradfix_boot
+from _ds_gradfix_boot.config_watch import flag_in
 
 from .. import activation
 from ..activation import settings
@@ -15,7 +16,7 @@ from ..errors import SettingsError
 from ..fixes import DEEPSPEED, MEGATRON
 from ..registry import Framework, Patch, Selection, State
 from ..registry.plan import plan
-from ..registry.recognise import Finding, Verdict
+from ..registry.recognise import Code, Recognition
 from ..registry.releases import installed_version, is_past, is_too_old, may_hold, release_of, why_untested
 from ..variables import switch
 from .config_file import read_config
@@ -95,7 +96,8 @@ def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, sett
         return {}, None, False
     config, is_accelerate = read_config(job.config)
     try:
-        return facts_of(config, deepspeed_version), settings.from_config(config, activation.known_ids), is_accelerate
+        wanted = settings.from_flag(flag_in(config), activation.known_ids)
+        return facts_of(config, deepspeed_version), wanted, is_accelerate
     except SettingsError as error:
         raise SettingsError(f"{job.config}: {error}") from None
 
@@ -103,8 +105,8 @@ def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, sett
 def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection: Selection, on: bool) -> list[Entry]:
     patches = activation.REGISTRY.patches(framework)
     cleared = {patch.id for patch in patches if not found.release_may_have(framework, patch)}
-    faulty = Finding(Verdict.FAULTY, is_too_old=is_too_old(framework, found.versions[framework]))
-    findings = {patch.id: Finding(Verdict.FIXED) if patch.id in cleared else faulty for patch in patches}
+    faulty = Recognition(Code.FAULTY, is_too_old=is_too_old(framework, found.versions[framework]))
+    findings = {patch.id: Recognition(Code.FIXED) if patch.id in cleared else faulty for patch in patches}
     outcomes = plan(patches, findings, selection)
     return [
         {

@@ -23,7 +23,7 @@ from ..verify.schedule import Run, Schedule
 from ..verify.workers import OutOfTime, WorkerFailed, in_a_worker
 from .output import stdout_to_stderr
 from .record import Record
-from .verify_report import Progress, as_json, as_text
+from .verify_report import ProgressLines, as_json, as_text
 
 _COMMUNICATORS = {"both": ("eager", "lazy"), "lazy": ("lazy",), "eager": ("eager",)}
 _MOST_WORKERS = 8
@@ -83,7 +83,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _work_off(schedule: Schedule, workers: int, deadline: float, record: Record | None) -> None:
-    progress = Progress(schedule, deadline)
+    progress = ProgressLines(schedule, deadline)
 
     def after_each(run: Run) -> None:
         if record:

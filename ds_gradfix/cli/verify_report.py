@@ -16,7 +16,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 100 else f"{max(seconds, 0):.0f} s"
 
 
-class Progress:
+class ProgressLines:
     def __init__(self, schedule: Schedule, deadline: float) -> None:
         self._schedule, self._deadline = schedule, deadline
         self._started, self._earlier = time.monotonic(), len(schedule.finished)

@@ -72,6 +72,6 @@ def _device_that_starts(meeting: Meeting, way: Way) -> Any:
 
 
 def _group(meeting: Meeting, name: str, device: Any, timeout: datetime.timedelta) -> Any:
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [device], timeout
     return dist.ProcessGroupGloo(dist.PrefixStore(name, meeting.store), meeting.index, len(meeting.ranks), options)

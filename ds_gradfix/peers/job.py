@@ -73,7 +73,8 @@ def job_timeout(group: Any = None) -> datetime.timedelta:
     import torch.distributed as dist
 
     timeouts = []
-    for each in (dist.group.WORLD, group or dist.group.WORLD):
+    groups: tuple[Any, Any] = (dist.group.WORLD, group or dist.group.WORLD)
+    for each in groups:
         for device in getattr(each, "_device_types", None) or [torch.device("cpu"), torch.device("cuda")]:
             with contextlib.suppress(AttributeError, RuntimeError):
                 timeouts.append(each._get_backend(device).options._timeout)

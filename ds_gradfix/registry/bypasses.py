@@ -7,10 +7,10 @@ from types import FunctionType, ModuleType
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from . import shape
+from .interceptor import is_ours, name_wrapped_by
 from .places import ABSENT, Attribute, Place, package_of
 from .seam import Seam
 from .target import Target
-from .wrapper import is_ours, name_wrapped_by
 
 _MOST_VISITS = 500
 

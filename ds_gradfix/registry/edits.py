@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, Iterable
 
+from .interceptor import Interceptor, retired_wrappers_of, without_retired_wrappers
 from .places import ABSENT, Attribute, Place, Search, is_own_use
 from .states import Unrecognised
-from .wrapper import Interceptor, retired_wrappers_of, without_retired_wrappers
 
 
 def _ids_of(function: Any) -> set[int]:

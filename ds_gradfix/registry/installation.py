@@ -9,7 +9,7 @@ from .chains import Chains
 from .edits import Edits
 from .events import Listener, by_event
 from .patch import Framework, Patch
-from .recognise import Finding, finding_from, handlers_for_this_release, listeners_for_this_release
+from .recognise import Recognition, handlers_for_this_release, listeners_for_this_release, recognition_from
 from .records import drop_fields_of
 from .seam import Handler, Seam
 
@@ -25,7 +25,7 @@ class Installation:
     def holds(self, patch: Patch) -> bool:
         return patch.id in self._edits
 
-    def change_to(self, patches: Sequence[Patch]) -> dict[str, Finding]:
+    def change_to(self, patches: Sequence[Patch]) -> dict[str, Recognition]:
         """If a patch's `install` fails, returns what that shows. The caller then tries again without the patch."""
         for patch_id in reversed([held for held in self._edits if held not in {patch.id for patch in patches}]):
             self._edits.pop(patch_id).undo()
@@ -58,7 +58,7 @@ class Installation:
         for event, entries in {**dict.fromkeys(before, ()), **by_event(self._listeners)}.items():
             event.change_to([listener for _, listener in entries])
 
-    def _install(self, patch: Patch) -> Finding | None:
+    def _install(self, patch: Patch) -> Recognition | None:
         edits = Edits(lambda: list(self._edits))
         try:
             if patch.install is not None:
@@ -66,7 +66,7 @@ class Installation:
         except BaseException as error:
             edits.undo()
             if isinstance(error, Exception):
-                return finding_from(error)
+                return recognition_from(error)
             raise
         self._edits[patch.id] = edits
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple, Sequence
 
 from .patch import Patch
-from .recognise import Finding, Verdict
+from .recognise import Code, Recognition
 from .states import FAILED, State
 
 TOO_OLD = "it has not been shown on so old a release, which is untested; list it under enable to try it"
@@ -26,37 +26,41 @@ class Selection(NamedTuple):
         return "" if patch.default or patch.id in self.enable else _OPT_IN
 
 
-class Outcome(NamedTuple):
+class Decision(NamedTuple):
     state: State
     reason: str
     is_unasked_for: bool = False  # a fault may remain, and the user did not choose that
 
 
-def plan(patches: Sequence[Patch], findings: Mapping[str, Finding], selection: Selection) -> dict[str, Outcome]:
-    """A pure function. `patches` come after those that they require, and are pending if they have no finding."""
-    outcomes: dict[str, Outcome] = {}
+def plan(
+    patches: Sequence[Patch], recognitions: Mapping[str, Recognition], selection: Selection
+) -> dict[str, Decision]:
+    """A pure function. `patches` come after those that they require, and are pending if they have no recognition."""
+    decisions: dict[str, Decision] = {}
     for patch in patches:
-        outcome = _on_its_own(patch, findings.get(patch.id), selection)
-        missing = [other for other in patch.requires if outcomes[other].state in (State.DISABLED, *FAILED)]
-        if missing and outcome.state in (State.APPLIED, State.PENDING):
-            state = outcomes[missing[0]].state
-            outcome = Outcome(state, f"needs {missing[0]}, which is off ({state})", patch.mends)
-        outcomes[patch.id] = outcome
+        decision = _on_its_own(patch, recognitions.get(patch.id), selection)
+        missing = [other for other in patch.requires if decisions[other].state in (State.DISABLED, *FAILED)]
+        if missing and decision.state in (State.APPLIED, State.PENDING):
+            state = decisions[missing[0]].state
+            decision = Decision(state, f"needs {missing[0]}, which is off ({state})", patch.mends)
+        decisions[patch.id] = decision
     for patch in patches:
-        for other in patch.replaces if outcomes[patch.id].state is State.APPLIED else ():
-            outcomes[other] = Outcome(State.NOT_NEEDED, f"{patch.id} takes its place")
-    return outcomes
+        for other in patch.replaces if decisions[patch.id].state is State.APPLIED else ():
+            decisions[other] = Decision(State.NOT_NEEDED, f"{patch.id} takes its place")
+    return decisions
 
 
-def _on_its_own(patch: Patch, finding: Finding | None, selection: Selection) -> Outcome:
-    if finding is not None and finding.verdict is Verdict.FIXED and not selection.off_because:
-        return Outcome(State.NOT_NEEDED, finding.reason)
+def _on_its_own(patch: Patch, recognition: Recognition | None, selection: Selection) -> Decision:
+    if recognition is not None and recognition.code is Code.FIXED and not selection.off_because:
+        return Decision(State.NOT_NEEDED, recognition.reason)
     if objection := selection.objection_to(patch):
-        return Outcome(State.DISABLED, objection)
-    if finding is None:
-        return Outcome(State.PENDING, "")
-    if finding.verdict is Verdict.UNKNOWN:
-        return Outcome(State.CONFLICT if finding.is_conflict else State.UNRECOGNISED, finding.reason, patch.mends)
-    if finding.is_too_old and patch.id not in selection.enable:
-        return Outcome(State.UNRECOGNISED, TOO_OLD, patch.mends)
-    return Outcome(State.APPLIED, finding.reason)
+        return Decision(State.DISABLED, objection)
+    if recognition is None:
+        return Decision(State.PENDING, "")
+    if recognition.code is Code.UNKNOWN:
+        return Decision(
+            State.CONFLICT if recognition.is_conflict else State.UNRECOGNISED, recognition.reason, patch.mends
+        )
+    if recognition.is_too_old and patch.id not in selection.enable:
+        return Decision(State.UNRECOGNISED, TOO_OLD, patch.mends)
+    return Decision(State.APPLIED, recognition.reason)

@@ -12,27 +12,27 @@ from .seam import Handler
 from .states import Conflict, Declined, NotNeeded, Unrecognised
 
 
-class Verdict(enum.Enum):
+class Code(enum.Enum):
     FAULTY = "faulty"
     FIXED = "fixed"
     UNKNOWN = "unknown"
 
 
-class Finding(NamedTuple):
-    verdict: Verdict
+class Recognition(NamedTuple):
+    code: Code
     reason: str = ""
     is_conflict: bool = False  # it is unknown because another package has replaced it
     is_too_old: bool = False  # the patch has not been shown on so old a release
 
 
-def finding_from(error: Exception) -> Finding:
+def recognition_from(error: Exception) -> Recognition:
     if not isinstance(error, Declined):
-        return Finding(Verdict.UNKNOWN, f"examining it raised {type(error).__name__}: {error}")
-    verdict = Verdict.FIXED if isinstance(error, NotNeeded) else Verdict.UNKNOWN
-    return Finding(verdict, str(error), isinstance(error, Conflict))
+        return Recognition(Code.UNKNOWN, f"examining it raised {type(error).__name__}: {error}")
+    code = Code.FIXED if isinstance(error, NotNeeded) else Code.UNKNOWN
+    return Recognition(code, str(error), isinstance(error, Conflict))
 
 
-def recognise(patch: Patch) -> Finding:
+def recognise(patch: Patch) -> Recognition:
     """Changes nothing. Faulty also means that all of the patch's handlers can be put in place."""
     try:
         for part in patch.parts:
@@ -41,8 +41,8 @@ def recognise(patch: Patch) -> Finding:
             handlers_for_this_release(part)
         listeners_for_this_release(patch)
     except Exception as error:
-        return finding_from(error)
-    return Finding(Verdict.FAULTY)
+        return recognition_from(error)
+    return Recognition(Code.FAULTY)
 
 
 def handlers_for_this_release(part: Patch | Shared) -> list[Handler]:

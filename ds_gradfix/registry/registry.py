@@ -9,8 +9,8 @@ from ..errors import PatchError
 from .discovery import discover
 from .installation import Installation
 from .patch import Framework, Patch
-from .plan import Outcome, Selection, plan
-from .recognise import Finding
+from .plan import Decision, Selection, plan
+from .recognise import Recognition
 from .states import PatchStatus, State
 
 
@@ -26,7 +26,7 @@ class Registry:
         self._is_imported, self._find_patches = is_imported, find_patches
         self._patches: dict[Framework, list[Patch]] = {}
         self._installations = {framework: Installation(framework) for framework in self.frameworks}
-        self._findings: dict[Framework, dict[str, Finding]] = {}
+        self._recognitions: dict[Framework, dict[str, Recognition]] = {}
         self._stepping: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._bypassed: dict[str, str] = {}  # by patch id
         self._refreshing = False
@@ -71,25 +71,25 @@ class Registry:
 
     def enforce_strictness(self) -> None:
         if self.selection.strict:
-            outcomes = [pair for framework in self.imported() for pair in self.outcomes(framework).items()]
-            if off := [f"{name} is {o.state}: {o.reason}" for name, o in outcomes if o.is_unasked_for]:
+            decisions = [pair for framework in self.imported() for pair in self.decisions(framework).items()]
+            if off := [f"{name} is {o.state}: {o.reason}" for name, o in decisions if o.is_unasked_for]:
                 raise PatchError("strict mode: " + "; ".join(off))
 
-    def outcomes(self, framework: Framework, selection: Selection | None = None) -> dict[str, Outcome]:
+    def decisions(self, framework: Framework, selection: Selection | None = None) -> dict[str, Decision]:
         """By patch id. Until the framework is imported, only its number is known."""
-        outcomes = self._planned(framework, selection)
+        decisions = self._planned(framework, selection)
         for patch in self.patches(framework):
-            if patch.id in self._bypassed and outcomes[patch.id].state is State.APPLIED:
-                outcomes[patch.id] = Outcome(State.CONFLICT, self._bypassed[patch.id], patch.mends)
-        return outcomes
+            if patch.id in self._bypassed and decisions[patch.id].state is State.APPLIED:
+                decisions[patch.id] = Decision(State.CONFLICT, self._bypassed[patch.id], patch.mends)
+        return decisions
 
-    def _planned(self, framework: Framework, selection: Selection | None = None) -> dict[str, Outcome]:
-        from .evidence import finding_by_number
+    def _planned(self, framework: Framework, selection: Selection | None = None) -> dict[str, Decision]:
+        from .evidence import recognition_by_number
 
-        patches, findings = self.patches(framework), self._findings.get(framework)
-        if findings is None:
-            findings = {patch.id: found for patch in patches if (found := finding_by_number(framework, patch))}
-        return plan(patches, findings, selection or self.selection)
+        patches, recognitions = self.patches(framework), self._recognitions.get(framework)
+        if recognitions is None:
+            recognitions = {patch.id: found for patch in patches if (found := recognition_by_number(framework, patch))}
+        return plan(patches, recognitions, selection or self.selection)
 
     def status(
         self, frameworks: Iterable[Framework] | None = None, selection: Selection | None = None
@@ -101,7 +101,7 @@ class Registry:
             version = installed_version(framework)
             waits = f"waits for {framework.module} to be imported"
             waits += f"; {framework.name} is not installed" if version is None else ""
-            for patch_id, (state, reason, _) in self.outcomes(framework, selection).items():
+            for patch_id, (state, reason, _) in self.decisions(framework, selection).items():
                 reason = waits if state is State.PENDING else reason
                 rows.append(PatchStatus(patch_id, state, reason, framework.name, version))
         return rows
@@ -112,16 +112,16 @@ class Registry:
         return next(row for row in self.status(selection=selection) if row.id == patch_id)
 
     def _refresh(self, framework: Framework) -> None:
-        from .evidence import finding_by_code
+        from .evidence import recognition_by_code
 
         patches, installation = self.patches(framework), self._installations[framework]
-        findings = self._findings.setdefault(framework, {})
+        recognitions = self._recognitions.setdefault(framework, {})
         for patch in () if self.selection.off_because else patches:
             if not installation.holds(patch):  # a patch that is in place may hide its own fault
-                findings[patch.id] = finding_by_code(framework, patch)
+                recognitions[patch.id] = recognition_by_code(framework, patch)
         while True:
-            outcomes = self._planned(framework)
-            failure = installation.change_to([p for p in patches if outcomes[p.id].state is State.APPLIED])
+            decisions = self._planned(framework)
+            failure = installation.change_to([p for p in patches if decisions[p.id].state is State.APPLIED])
             if not failure:
                 return
-            findings.update(failure)
+            recognitions.update(failure)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from types import CodeType, FunctionType
 from typing import Any, Iterable, Iterator
 
+from .interceptor import is_ours
 from .places import package_of
 from .states import Conflict, Unrecognised
-from .wrapper import is_ours
 
 _CO_VARARGS = 0x04  # importing `inspect` for this would double the time of `import ds_gradfix`
 

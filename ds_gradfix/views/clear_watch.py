@@ -13,6 +13,8 @@ from typing import Any, Iterable, NamedTuple
 import torch
 from torch.nn import Parameter
 
+from .parameter import Param
+
 # Their code touches `.grad` for reasons of its own, except in a function named `zero_grad` or a helper of one.
 _LIBRARIES = ("torch", "deepspeed", "ds_gradfix")
 _real_grad: Any = torch.Tensor.grad
@@ -20,9 +22,9 @@ _open: weakref.WeakSet[ClearWatch] = weakref.WeakSet()
 
 
 class Clears(NamedTuple):
-    certain: set[Parameter]
+    certain: set[Param]
     # Read after they were emptied, each at a file and line. A clear behind `if p.grad is not None` looks like a log.
-    doubtful: dict[Parameter, str]
+    doubtful: dict[Param, str]
 
 
 class ClearWatch:
@@ -37,7 +39,7 @@ class ClearWatch:
         if inner_optimizer is not None:
             self.follow(inner_optimizer)
         if "grad" not in vars(Parameter):
-            Parameter.grad = _WATCHED_GRAD
+            Parameter.grad = _WATCHED_GRAD  # type: ignore[assignment]
         _open.add(self)
 
     def follow(self, inner_optimizer: Any) -> None:
@@ -56,15 +58,15 @@ class ClearWatch:
         if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
             del Parameter.grad
 
-    def has_seen_a_clear_of(self, parameters: Iterable[Parameter]) -> bool:
+    def has_seen_a_clear_of(self, parameters: Iterable[Param]) -> bool:
         return self.cleared_all or not self.cleared.isdisjoint(map(id, parameters))
 
-    def has_emptied(self, parameters: Iterable[Parameter]) -> bool:
+    def has_emptied(self, parameters: Iterable[Param]) -> bool:
         """Whether the script has cleared some of them, and cleared or found empty all the others."""
         emptied = {*self.cleared, *self.found_absent}
         return self.cleared_all or (bool(self.cleared) and emptied.issuperset(map(id, parameters)))
 
-    def clears_among(self, parameters: Iterable[Parameter], finds_zeros: bool = False) -> Clears:
+    def clears_among(self, parameters: Iterable[Param], finds_zeros: bool = False) -> Clears:
         """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands.
 
         `finds_zeros` says that the optimizer itself zeroes a gradient as it takes it, so that zeros show no clear.
@@ -75,7 +77,7 @@ class ClearWatch:
         ours = {id(parameter): parameter for parameter in parameters}
         cleared = set(ours) if self.cleared_all else ours.keys() & self.cleared
         handled, emptied = (ours.keys() & self.found_present) - cleared, self.found_absent
-        if not any(ours[key].grad is not None and ours[key].grad.any() for key in handled):
+        if not any((held := ours[key].grad) is not None and held.any() for key in handled):
             if finds_zeros:
                 emptied = {**self.found_present, **emptied}
             else:
@@ -103,7 +105,7 @@ def _is_helper_of_zero_grad(frame: Any) -> bool:
     return False
 
 
-def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None) -> None:
+def _note(parameter: Param, held: Any, is_set: bool = False, now: Any = None) -> None:
     caller = sys._getframe(2)
     is_a_librarys = str(caller.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
     in_zero_grad = caller.f_code.co_name == "zero_grad" or (is_a_librarys and _is_helper_of_zero_grad(caller))
@@ -119,19 +121,19 @@ def _note(parameter: Parameter, held: Any, is_set: bool = False, now: Any = None
             found.setdefault(key, (caller.f_code.co_filename, caller.f_lineno))
 
 
-def _get(parameter: Parameter) -> Any:
+def _get(parameter: Param) -> Any:
     held = _real_grad.__get__(parameter)
     _note(parameter, held)
     return held
 
 
-def _set(parameter: Parameter, value: Any) -> None:
+def _set(parameter: Param, value: Any) -> None:
     held = _real_grad.__get__(parameter)
     _real_grad.__set__(parameter, value)
     _note(parameter, held, is_set=True, now=value)
 
 
-def _delete(parameter: Parameter) -> None:
+def _delete(parameter: Param) -> None:
     _real_grad.__delete__(parameter)
     _note(parameter, None, is_set=True)
 

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
+from .parameter import Model
+
 if TYPE_CHECKING:
     import torch
 
 
+class EngineOptimizer(Protocol):
+    """The script's optimizer, or one of DeepSpeed's around it. `wrappers` tells them apart."""
+
+    param_groups: list[dict[str, Any]]
+
+    def step(self) -> Any: ...
+    def zero_grad(self) -> None: ...
+    def refresh_fp32_params(self) -> None: ...  # every wrapper has it
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Any, *args: Any, **kwargs: Any) -> None: ...
+
+
 class Engine(Protocol):
-    module: torch.nn.Module
-    optimizer: Any  # the client's, or one of the wrappers in `optimizers`
+    module: Model
+    optimizer: EngineOptimizer  # None in an engine that only infers
     basic_optimizer: torch.optim.Optimizer | None
     param_names: dict[torch.Tensor, str]
     mpu: Any

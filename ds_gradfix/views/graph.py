@@ -19,6 +19,15 @@ def edges_from(roots: Iterable[Any]) -> list[tuple[Any, int]]:
     return [(root.node if hasattr(root, "node") else root.grad_fn, root.output_nr) for root in proper]
 
 
+def accumulator_of(leaf: Any) -> Any:
+    """The node that adds to its `.grad`, or None if it needs no gradient."""
+    import torch
+
+    with torch.enable_grad():
+        view = leaf.view_as(leaf).grad_fn
+    return view and view.next_functions[0][0]
+
+
 def is_in_a_pass() -> bool:
     """Whether autograd is running the caller, as it runs a hook or a reentrant checkpoint's recomputation."""
     import torch

@@ -17,14 +17,14 @@ _REDUCED_OVER = (
 )
 
 
-class Config(Protocol):
+class ParallelConfig(Protocol):
     use_ring_exchange_p2p: bool
 
 
 class Communicator(Protocol):
     """From 0.14."""
 
-    config: Config
+    config: ParallelConfig
     pp_group: ProcessGroup
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from .parameter import Param
+
 if TYPE_CHECKING:
     import torch
 
@@ -15,7 +17,7 @@ class Fp16Optimizer(Protocol):
     """`FP16_Optimizer` or `FP16_UnfusedOptimizer`: fp16 without ZeRO and, from 0.17.6, bf16 too."""
 
     optimizer: torch.optim.Optimizer
-    fp16_groups: list[list[torch.Tensor]]
+    fp16_groups: list[list[Param]]
     mpu: Any
     clip_grad: float
     cur_scale: float  # up to 0.18.5; read it with `Wrapper.loss_scale`
@@ -30,7 +32,7 @@ class Bf16Optimizer(Protocol):
     """`BF16_Optimizer`, which sums bf16 gradients in fp32."""
 
     clip_grad: float
-    bf16_groups: list[list[torch.Tensor]]
+    bf16_groups: list[list[Param]]
     fp32_groups_gradients: list[list[torch.Tensor]]
     real_dp_process_group: list[torch.distributed.ProcessGroup]
     fp32_groups_flat_partition: list[torch.Tensor]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Protocol, cast
 
 from .engine import Engine
+from .parameter import Param
 
 if TYPE_CHECKING:
     import torch
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 InstructionTable = Dict[type, Callable[..., None]]
 
 
-class Schedule(Protocol):
+class PipeSchedule(Protocol):
     micro_batches: int
     stages: int
     stage_id: int
@@ -39,11 +40,11 @@ class PipelineModule(Protocol):
     def parameters(self) -> Iterator[torch.nn.Parameter]: ...
     def register_parameter(self, name: str, parameter: torch.nn.Parameter) -> None: ...
     def topology(self) -> Any: ...
-    def get_tied_weights_and_groups(self) -> list[tuple[torch.nn.Parameter, torch.distributed.ProcessGroup]]: ...
+    def get_tied_weights_and_groups(self) -> list[tuple[Param, torch.distributed.ProcessGroup]]: ...
 
 
 class PipelineEngine(Engine, Protocol):
-    module: PipelineModule
+    module: PipelineModule  # type: ignore[assignment]  # a protocol cannot extend a class
     grid: Grid
     stage_id: int
     num_stages: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Protocol, Sequence
 
+from .parameter import Model, Param
 from .zero import AnyZero
 
 if TYPE_CHECKING:
@@ -25,27 +26,23 @@ class Coordinator(Protocol):
 class Stage3(AnyZero, Protocol):
     """`DeepSpeedZeroOptimizer_Stage3`. Its parameters go by `ds_id`."""
 
-    module: torch.nn.Module
-    fp16_groups: list[list[torch.Tensor]]
+    module: Model
+    fp16_groups: list[list[Param]]
     fp32_partitioned_groups_flat: list[torch.Tensor]
-    leaf_parameters: dict[torch.nn.Module, list[torch.Tensor]]
+    leaf_parameters: dict[torch.nn.Module, list[Param]]
     offload_optimizer: bool
     swap_optimizer: bool
     grad_position: dict[int, Any]
     parameter_offload: Any
     reduce_and_partition_stream: Any
-    params_in_ipg_bucket: list[torch.Tensor]  # before 0.17.2
+    params_in_ipg_bucket: list[Param]  # before 0.17.2
     _grad_acc_hooks: list[Any]
     _leaf_module_hooks: list[Any]
 
-    def get_param_id(self, param: torch.Tensor) -> int: ...
-    def partition_grads(self, params: list[torch.Tensor], partitions: list[torch.Tensor]) -> Any: ...
+    def get_param_id(self, param: Param) -> int: ...
+    def partition_grads(self, params: list[Param], partitions: list[torch.Tensor]) -> Any: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
-    def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
-
-
-def id_of(param: Any) -> int:
-    return param.ds_id
+    def reduce_ready_partitions_and_remove_grads(self, param: Param) -> None: ...
 
 
 def partitions_of(optimizer: Stage3) -> Mapping[int, torch.Tensor]:
@@ -53,13 +50,13 @@ def partitions_of(optimizer: Stage3) -> Mapping[int, torch.Tensor]:
     return getattr(optimizer, PARTITIONS)
 
 
-def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[torch.Tensor]:
+def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[Param]:
     """The parameters that `__reduce_and_partition_ipg_grads` reduces when it is called with these arguments."""
     by_dtype = getattr(optimizer, "ipg_buckets", None)
     return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
 
 
-def _buckets(optimizer: Stage3) -> list[tuple[tuple[Any, ...], list[torch.Tensor]]]:
+def _buckets(optimizer: Stage3) -> list[tuple[tuple[Any, ...], list[Param]]]:
     """The arguments that reduce each bucket, and its parameters."""
     by_dtype = getattr(optimizer, "ipg_buckets", None)
     if by_dtype is None:
@@ -72,7 +69,7 @@ def ids_in_buckets(optimizer: Stage3) -> set[int]:
     return {id(param) for _, params in _buckets(optimizer) for param in params}
 
 
-def reduce_buckets_holding(optimizer: Stage3, params: Iterable[torch.Tensor]) -> bool:
+def reduce_buckets_holding(optimizer: Stage3, params: Iterable[Param]) -> bool:
     """Make room for these parameters' next gradients. Returns whether there was such a bucket."""
     wanted = {id(param) for param in params if param.grad is not None}
     found = [arguments for arguments, held in _buckets(optimizer) if wanted and not wanted.isdisjoint(map(id, held))]
@@ -81,7 +78,7 @@ def reduce_buckets_holding(optimizer: Stage3, params: Iterable[torch.Tensor]) ->
     return bool(found)
 
 
-def unreduced_in_leaves(optimizer: Stage3) -> list[torch.Tensor]:
+def unreduced_in_leaves(optimizer: Stage3) -> list[Param]:
     """Other parameters have a hook each, but those of a leaf module share one on the module, which may not fire."""
     return [param for params in optimizer.leaf_parameters.values() for param in params if param.grad is not None]
 
@@ -91,7 +88,7 @@ def coordinator_of(optimizer: Stage3) -> Coordinator:
     return getattr(offload, "param_coordinator", None) or offload.get_param_coordinator(training=True)
 
 
-def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[torch.Tensor]) -> None:
+def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[Param]) -> None:
     """Through DeepSpeed's own code, which also updates any host or NVMe copy, and the norm."""
     import torch
     from deepspeed.accelerator import get_accelerator
@@ -99,7 +96,7 @@ def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[torch.Tensor]) -
     accelerator = get_accelerator()
     with accelerator.stream(optimizer.reduce_and_partition_stream):
         for param in params:
-            zeros = torch.zeros_like(partitions_of(optimizer)[id_of(param)], device=accelerator.current_device_name())
+            zeros = torch.zeros_like(partitions_of(optimizer)[param.ds_id], device=accelerator.current_device_name())
             param.grad = torch.empty_like(param)  # older releases expect one to release
             optimizer.partition_grads([param], [zeros])
     if not accelerator.resolves_data_dependency():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, MutableMapping, Protocol, Sequence
 
+from .parameter import Param
 from .stage3 import Stage3, bucket_to_reduce
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def empty_bucket(optimizer: Reducer, key: Sequence[Any]) -> None:
         by_dtype[key[0]].elements, by_dtype[key[0]].process_group = 0, None
 
 
-def average_and_scatter(optimizer: Reducer, params: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+def average_and_scatter(optimizer: Reducer, params: Sequence[Param], dtype: torch.dtype) -> list[torch.Tensor]:
     """This rank's part of the mean of each parameter's gradient."""
     key = (dtype,) if hasattr(optimizer, "ipg_buckets") else ()
     return getattr(optimizer, f"{_PRIVATE}avg_scatter_grads")(params, *key)

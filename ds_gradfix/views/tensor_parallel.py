@@ -10,12 +10,12 @@ if TYPE_CHECKING:
 StateAction = Callable[..., "torch.Tensor"]  # given a whole weight and `rank`, it returns that rank's part
 
 
-class Config(Protocol):
+class SplitConfig(Protocol):
     state_rules: dict[Pattern[str], StateAction]
     attr_rules: dict[Pattern[str], Any]
 
 
-class Wrapper(Protocol):
+class SplitLayer(Protocol):
     """Stands in a shard for a module that has input or output rules."""
 
     tp_wrapped_module: torch.nn.Module
@@ -24,7 +24,7 @@ class Wrapper(Protocol):
     forward: Callable[..., Any]
 
 
-def state_rule(config: Config, parameter_name: str) -> StateAction | None:
+def state_rule(config: SplitConfig, parameter_name: str) -> StateAction | None:
     return next((action for pattern, action in config.state_rules.items() if pattern.search(parameter_name)), None)
 
 

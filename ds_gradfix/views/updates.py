@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .engine import Engine
 from .optimizers import Bf16Optimizer, Fp16Optimizer
+from .parameter import Param
 from .stage3 import Stage3
 from .zero import AnyZero, Zero
 
@@ -31,7 +32,7 @@ class ZeroUpdate(AnyZero, Protocol):
     ipg_buckets: dict[torch.dtype, Any]
     torch_autocast_gradscaler: Any
 
-    def get_param_id(self, param: torch.Tensor) -> int: ...
+    def get_param_id(self, param: Param) -> int: ...
 
 
 class Zero12Update(Zero, ZeroUpdate, Protocol):
@@ -40,13 +41,13 @@ class Zero12Update(Zero, ZeroUpdate, Protocol):
     has_moe_layers: bool
 
     def scaled_global_norm(self) -> torch.Tensor: ...
-    def get_gradient_for_reduction(self, param: torch.Tensor) -> torch.Tensor: ...
-    def get_param_comm_dtype(self, param: torch.Tensor) -> torch.dtype: ...
+    def get_gradient_for_reduction(self, param: Param) -> torch.Tensor: ...
+    def get_param_comm_dtype(self, param: Param) -> torch.dtype: ...
 
 
 class Stage3Update(Stage3, ZeroUpdate, Protocol):
     def _get_norm_groups(self) -> list[torch.Tensor]: ...
-    def get_local_fp32_grad_for_param(self, param: torch.Tensor) -> torch.Tensor: ...
+    def get_local_fp32_grad_for_param(self, param: Param) -> torch.Tensor: ...
 
 
 class AutocastEngine(Engine, Protocol):

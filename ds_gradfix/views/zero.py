@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Protocol
 
+from .parameter import Param, gradient_of
+
 if TYPE_CHECKING:
     import torch
 
@@ -28,11 +30,11 @@ class AnyZero(Protocol):
 class Zero(AnyZero, Protocol):
     """`DeepSpeedZeroOptimizer`. It numbers the parameters alike on every rank."""
 
-    bit16_groups: list[list[torch.Tensor]]
-    round_robin_bit16_groups: list[list[torch.Tensor]]
+    bit16_groups: list[list[Param]]
+    round_robin_bit16_groups: list[list[Param]]
     real_dp_process_group: list[torch.distributed.ProcessGroup]
-    params_in_partition: list[list[torch.Tensor]]
-    param_dict: dict[int, torch.Tensor]
+    params_in_partition: list[list[Param]]
+    param_dict: dict[int, Param]
     param_id: dict[int, int]  # the number for each `id`
     param_names: dict[torch.Tensor, str]
     grad_position: dict[int, list[int]]  # the group, the start in the parameter and in the partition, and the length
@@ -63,15 +65,16 @@ class Zero(AnyZero, Protocol):
     elements_in_ipg_bucket: int
     ipg_bucket_has_moe_params: bool
 
-    def get_param_id(self, param: torch.Tensor) -> int: ...
-    def get_param_gradient_attribute(self, param: torch.Tensor) -> torch.Tensor: ...
-    def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor, i: int) -> None: ...
-    def reduce_independent_p_g_buckets_and_remove_grads(self, param: torch.Tensor, i: int) -> None: ...
+    def get_param_id(self, param: Param) -> int: ...
+    def get_param_gradient_attribute(self, param: Param) -> torch.Tensor: ...
+    def reduce_ready_partitions_and_remove_grads(self, param: Param, i: int) -> None: ...
+    def reduce_independent_p_g_buckets_and_remove_grads(self, param: Param, i: int) -> None: ...
     def reduce_ipg_grads(self) -> None: ...
-    def copy_grads_in_partition(self, param: torch.Tensor) -> None: ...
-    def set_norm_for_param_grad_in_gpu(self, param: torch.Tensor) -> None: ...
-    def update_overflow_tracker_for_param_grad(self, param: torch.Tensor) -> None: ...
-    def async_inplace_copy_grad_to_fp32_buffer_from_gpu(self, param: torch.Tensor) -> None: ...
+    def copy_grads_in_partition(self, param: Param) -> None: ...
+    def set_norm_for_param_grad_in_gpu(self, param: Param) -> None: ...
+    def update_overflow_tracker_for_param_grad(self, param: Param) -> None: ...
+    def async_inplace_copy_grad_to_fp32_buffer_from_gpu(self, param: Param) -> None: ...
+    def fill_grad_accum_attribute(self) -> None: ...
     def reset_cpu_buffers(self) -> None: ...
     def _clear_previous_reduced_grads(self) -> None: ...
     def _release_ipg_buffers(self) -> None: ...
@@ -92,7 +95,7 @@ def reduces_in_hooks(optimizer: Zero) -> bool:
     return reduces_now(optimizer) and (optimizer.partition_gradients or optimizer.overlap_comm)
 
 
-def is_complete(optimizer: Zero, param: torch.Tensor) -> bool:
+def is_complete(optimizer: Zero, param: Param) -> bool:
     return getattr(param, TILED, True) and optimizer.get_param_gradient_attribute(param) is not None
 
 
@@ -116,19 +119,19 @@ def uses_muon(optimizer: AnyZero) -> bool:
     return "muon" in type(optimizer.optimizer).__name__.lower() and MUON_AT_STEP not in vars(optimizer)
 
 
-def has_compact_sums(optimizer: Zero, param: torch.Tensor) -> bool:
+def has_compact_sums(optimizer: Zero, param: Param) -> bool:
     """From 0.19.8, fp32 sums of half-precision gradients live in a buffer that lasts the whole step."""
     test = getattr(optimizer, "_use_compact_grad_partition_buffer", None)
     return test is not None and test(optimizer.grad_position[optimizer.get_param_id(param)][0])
 
 
-def host_gradient(optimizer: Zero, param: torch.Tensor) -> torch.Tensor:
+def host_gradient(optimizer: Zero, param: Param) -> torch.Tensor:
     """With offload: this rank's part of the parameter's gradient, where the optimizer will read it."""
     group, _, start, length = optimizer.grad_position[optimizer.get_param_id(param)]
-    return optimizer.single_partition_of_fp32_groups[group].grad.view(-1).narrow(0, start, length)
+    return gradient_of(optimizer.single_partition_of_fp32_groups[group]).view(-1).narrow(0, start, length)
 
 
-def host_sum(optimizer: Zero, param: torch.Tensor) -> torch.Tensor | None:
+def host_sum(optimizer: Zero, param: Param) -> torch.Tensor | None:
     """With offload: the parameter's running sum over micro-batches, if DeepSpeed has made one."""
     number, sums = optimizer.get_param_id(param), optimizer.accumulated_grads_in_cpu
     slice_for = getattr(optimizer, "_get_cpu_offload_accumulator_slice", None)
@@ -152,6 +155,6 @@ def as_micro_batch(optimizer: AnyZero, number: int) -> Iterator[None]:
         optimizer.micro_step_id = actual
 
 
-def travels_in(param: torch.Tensor) -> torch.dtype:
+def travels_in(param: Param) -> torch.dtype:
     """The dtype in which it is gathered and reduced, which `torch_autocast` lowers. It was renamed in 0.17.6."""
     return getattr(param, "comm_dtype", getattr(param, "autocast_dtype", param.dtype))

@@ -1,16 +1,21 @@
-"""Faults that stock DeepSpeed has and no patch mends yet. docs/limits.md lists them for users."""
+"""How a drawn job meets, and avoids, those of the known faults with no patch that it can express."""
 
 from typing import Callable, NamedTuple
+
+from ds_gradfix.cli.unpatched import UNPATCHED
 
 from .job import Action, Config, Job, Model
 from .strategies import release_is
 
 
 class KnownFault(NamedTuple):
-    name: str
-    releases: str
+    name: str  # in `UNPATCHED`
     avoided_in: Callable  # the same job, except that it keeps clear of the fault
     example: Job  # fails on stock, and patched too without naming a cause
+
+    @property
+    def releases(self):
+        return next(known.affected for known in UNPATCHED if known.name == self.name)
 
 
 def _with_one_route_in_unnoticed_passes(job):
@@ -34,14 +39,12 @@ def _resuming_without_states(job):
 
 KNOWN_FAULTS = [
     KnownFault(
-        "A model with experts, in fp32 and without ZeRO, cannot load its optimizer's state",
-        "<0.19.3",
+        "experts-resume",
         _resuming_without_states,
         Job(Config(stage=0, ranks=2), Model(spread="experts"), steps=((), (Action("resume"),))),
     ),
     KnownFault(
-        "ZeRO-3 ranks fall out of step if, late in a job, a leaf module's output needs a gradient on only some",
-        "",
+        "leaf-gradient",
         _with_a_gradient_for_every_leaf,
         Job(
             Config(stage=3, ranks=2),
@@ -51,8 +54,7 @@ KNOWN_FAULTS = [
         ),
     ),
     KnownFault(
-        "ZeRO-2 ranks that use different parameters in a pass that the engine does not notice fall out of step",
-        "<0.18.3",
+        "unnoticed-pass",
         _with_one_route_in_unnoticed_passes,
         Job(
             Config(stage=2, ranks=3, precision="bf16", bucket=24, micro_batches=2),

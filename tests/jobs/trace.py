@@ -16,10 +16,17 @@ from ds_gradfix.verify.trial import on_ranks
 
 from .script import Script
 
-_COLLECTIVES = (
-    "all_reduce reduce broadcast barrier all_gather all_gather_into_tensor reduce_scatter reduce_scatter_tensor "
-    "all_to_all_single"
-).split()
+_COLLECTIVES = [
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "barrier",
+    "all_gather",
+    "all_gather_into_tensor",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+]
 _ACTS_BY_CHANCE = "zero-stage3-gather-wait"
 
 

@@ -13,7 +13,7 @@ from ...registry import Edits
 from ..hooks import Observer
 
 
-class Step(NamedTuple):
+class StepFacts(NamedTuple):
     skipped: bool | None = None  # by a loss scaler; None where that must be inferred from the gradients
     moves_weights: bool = True  # false at a learning rate of zero
     raised: bool = False
@@ -55,7 +55,7 @@ def _has_learning_rate(optimizer: Any) -> bool:
     return any(group.get("lr") != 0 for group in getattr(optimizer, "param_groups", None) or [{}])
 
 
-def follow_engine(engine: Any, edits: Edits, end_step: Callable[[Step], None]) -> None:
+def follow_engine(engine: Any, edits: Edits, end_step: Callable[[StepFacts], None]) -> None:
     def take_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         moves_weights, skipped_before = _has_learning_rate(engine.optimizer), engine.skipped_steps
         scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
@@ -63,29 +63,29 @@ def follow_engine(engine: Any, edits: Edits, end_step: Callable[[Step], None]) -
         try:
             result = original(*args, **kwargs)
         except Exception:  # the loss scale has reached its minimum, say: the last chance to tell whose fault that is
-            end_step(Step(skipped=False, raised=True))
+            end_step(StepFacts(skipped=False, raised=True))
             raise
         # With bf16 DeepSpeed can skip a step too, but no change of scale will cure it.
         skipped = engine.skipped_steps > skipped_before and not engine.bfloat16_enabled()
-        end_step(Step(skipped or bool(scaler and scaler.get_scale() < scale_before), moves_weights))
+        end_step(StepFacts(skipped or bool(scaler and scaler.get_scale() < scale_before), moves_weights))
         return result
 
     edits.wrap(engine, "_take_model_step", take_step)
 
 
-def follow_megatron(last_chunk: nn.Module, edits: Edits, end_step: Callable[[Step], None]) -> None:
+def follow_megatron(last_chunk: nn.Module, edits: Edits, end_step: Callable[[StepFacts], None]) -> None:
     """Under Megatron's DDP a step's gradients are complete once the last chunk's are reduced."""
 
     def reduce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        end_step(Step())
+        end_step(StepFacts())
         return result
 
     if hasattr(last_chunk, "finish_grad_sync"):
         edits.wrap(last_chunk, "finish_grad_sync", reduce)
 
 
-def follow_optimizers(edits: Edits, stepped: Callable[[Any, Step], None]) -> None:
+def follow_optimizers(edits: Edits, stepped: Callable[[Any, StepFacts], None]) -> None:
     """Report the end of every optimizer's step.
 
     The audit usually ends inside that report, while torch loops over the hooks, and only the last hook can be removed
@@ -100,7 +100,7 @@ def follow_optimizers(edits: Edits, stepped: Callable[[Any, Step], None]) -> Non
     def after(optimizer: Any, *_: Any) -> None:
         waiting.pop(id(optimizer)).remove()
         found_inf = getattr(optimizer, "found_inf", None)  # how GradScaler tells a fused optimizer to skip
-        stepped(optimizer, Step(found_inf is not None and bool(found_inf), _has_learning_rate(optimizer)))
+        stepped(optimizer, StepFacts(found_inf is not None and bool(found_inf), _has_learning_rate(optimizer)))
 
     def undo() -> None:
         for handle in (everywhere, *waiting.values()):

@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import nn
 
+from ...views.layout import full_numel
 from ..hooks import Hooks
 
 
@@ -57,7 +58,7 @@ class Gradients:
         for prefix, root in self._roots.items():
             for name, parameter in root.named_parameters(prefix):
                 usable = parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter)
-                if usable and getattr(parameter, "ds_numel", getattr(parameter, "_local_tensor", parameter).numel()):
+                if usable and full_numel(getattr(parameter, "_local_tensor", parameter)):
                     yield name, parameter
 
     def refresh(self) -> None:

@@ -7,20 +7,19 @@ import itertools
 from typing import Any
 
 from ...views.layout import Identity, Layout
+from ..checkers import Checkers
 from ..judging import causes
-from ..judging.catalogue import Catalogue, Entry
-from ..report import Finding, Report
-from ..team import Team
-from .findings import NO_GRADIENT, NON_FINITE
-from .findings import Finding as AuditFinding
+from ..judging.catalogue import Catalogue, Listing
+from ..report import Mismatch, Report
+from .findings import NO_GRADIENT, NON_FINITE, Finding
 from .frameworks import roots_of
 from .watch import Audit
 
 MOST_STEPS = 3
 
 
-def _lost(entry: Entry, step: int) -> Finding:
-    return Finding(entry.name, step, 0, 1, causes.IN_CHECKPOINT, entry.stage)
+def _lost(entry: Listing, step: int) -> Mismatch:
+    return Mismatch(entry.name, step, 0, 1, causes.IN_CHECKPOINT, entry.stage)
 
 
 class MergedAudit:
@@ -38,16 +37,16 @@ class MergedAudit:
         """
         return self._audit.has_seen_all_train() and not self._audit.finish()
 
-    def lost(self, step: int, layout: Layout, catalogue: Catalogue, team: Team) -> list[Finding]:
+    def lost(self, step: int, layout: Layout, catalogue: Catalogue, checkers: Checkers) -> list[Mismatch]:
         """For a step without any gradient: the parameters that a checkpoint cuts off, on all ranks that hold them."""
         trainable = (each for each in layout.parameters if each.parameter.requires_grad)
         own = [each.identity for each in trainable if self._audit.is_lost_in_checkpoint(each.name)]
-        ranks = collections.Counter(itertools.chain(*team.gather(own)))
+        ranks = collections.Counter(itertools.chain(*checkers.gather(own)))
         return [
             _lost(each, step) for each in catalogue.entries if ranks[each.identity] >= catalogue.holders[each.identity]
         ]
 
-    def merge_into(self, report: Report, layout: Layout, catalogue: Catalogue, team: Team) -> None:
+    def merge_into(self, report: Report, layout: Layout, catalogue: Catalogue, checkers: Checkers) -> None:
         """A parameter is untrained only if it is so on every rank that holds it."""
         identities = {each.name: each.identity for each in layout.parameters}
         own = [
@@ -55,8 +54,8 @@ class MergedAudit:
             for finding in self._audit.finish()
             if finding.parameter in identities
         ]
-        by_identity: dict[Identity, list[tuple[AuditFinding, bool]]] = collections.defaultdict(list)
-        for of_rank in team.gather(own):
+        by_identity: dict[Identity, list[tuple[Finding, bool]]] = collections.defaultdict(list)
+        for of_rank in checkers.gather(own):
             for identity, finding, is_lost in of_rank:
                 by_identity[identity].append((finding, is_lost))
         said, known = set(), set(report.findings)

@@ -16,7 +16,7 @@ from ..hooks import Hooks, ObserverEdits
 from . import frameworks
 from .cuts import Cuts
 from .findings import NO_GRADIENT, NON_FINITE, ONLY_ZEROS, Finding, counted, lines
-from .frameworks import Step
+from .frameworks import StepFacts
 from .gradients import Gradients
 
 MOST_SKIPPED_STEPS = 50  # in a row: enough for a loss scale to fall from 2**32 to 1
@@ -66,7 +66,7 @@ class Audit:
         """End the audit now, if it has not ended, and judge what it has seen."""
         self._end_if_blind()
         if not self.finished and (self._gradients.arrived or not self._steps):
-            self._end_step_if_begun(Step())
+            self._end_step_if_begun(StepFacts())
         if not self.finished:
             if not self._steps:
                 self._say(f"audit, rank {self._rank}: ended before it had seen a training step, so nothing was checked")
@@ -103,27 +103,27 @@ class Audit:
 
     def _before_forward(self, *_: Any) -> None:
         if not self._told_of_steps and self._gradients.were_cleared():
-            self._end_step(Step())
+            self._end_step(StepFacts())
         self._passes += 1
         if self._passes > MOST_PASSES:
             self.finish()
         if not self.finished and torch.is_grad_enabled():
             self._gradients.refresh()
 
-    def _optimizer_stepped(self, optimizer: Any, step: Step) -> None:
+    def _optimizer_stepped(self, optimizer: Any, step: StepFacts) -> None:
         # One that steps on copies of the weights is known only by the gradients that came before.
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         ours = self._gradients.parameters.values()
         if self._gradients.arrived or any(id(each) in held or hasattr(each, "main_grad") for each in ours):
             self._end_step_if_begun(step)
 
-    def _end_step_if_begun(self, step: Step) -> None:
+    def _end_step_if_begun(self, step: StepFacts) -> None:
         """Several optimizers may share one step."""
         if self._gradients.arrived or self._cuts.ran_with_autograd:
             self._told_of_steps = True
             self._end_step(step)
 
-    def _end_step(self, step: Step) -> None:
+    def _end_step(self, step: StepFacts) -> None:
         self._end_if_blind()
         if self.finished:
             return

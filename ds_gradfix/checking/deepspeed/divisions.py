@@ -69,8 +69,9 @@ class Divisions:
 
     def _mark(self, tensor: torch.Tensor, factor: float = 1.0) -> _Mark:
         mark = _Mark(tensor.output_nr, factor)
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.metadata.setdefault(self._key, []).append(mark)
+        node: Any = tensor.grad_fn  # torch declares `metadata` as a method, which it is not
+        if node is not None:
+            node.metadata.setdefault(self._key, []).append(mark)
         return mark
 
     def mark_constant(self, tensor: torch.Tensor, factor: float) -> None:

@@ -9,6 +9,7 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ...registry import Edits
+from ...views.graph import accumulator_of
 from ...views.layout.deepspeed import stage_in_phase
 from ..audit.cuts import tensors_in
 from ..hooks import Hooks, wrap_unaliased
@@ -96,7 +97,7 @@ class PipelinePasses:
     def _edge_of(self, tensor: torch.Tensor) -> tuple[Node, int]:
         if tensor.grad_fn is not None:
             return tensor.grad_fn, tensor.output_nr
-        self._accumulators.append(tensor.view_as(tensor).grad_fn.next_functions[0][0])
+        self._accumulators.append(accumulator_of(tensor))
         return self._accumulators[-1], 0
 
     def _last_stage_backward(self, original: Original, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:

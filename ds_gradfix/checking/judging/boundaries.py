@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..checkers import Checkers
 from ..ledger.relay import ACTIVATIONS, EARLIER, GRADIENTS, LATER, SEEN, SQUARES, VALUES, Relay
 from ..report import is_a_factor
-from ..team import Team
 from .evidence import roundoff_of
 
 _LEAST_TOLERANCE = 1e-4
@@ -43,12 +43,12 @@ class Crossings(NamedTuple):
     all_seen: bool
 
 
-def judge(relay: Relay, team: Team) -> Crossings:
+def judge(relay: Relay, checkers: Checkers) -> Crossings:
     facts = [0, relay.scale is not None, roundoff_of(relay.dtypes) * bool(relay.dtypes), bool(relay.dtypes)]
     known = torch.tensor(facts, dtype=torch.float32, device="cpu").to(relay.sums.device, non_blocking=True)
     if relay.scale is not None:
         known[0] = relay.scale
-    sums, known, graphs = team.reduce([relay.sums, known, relay.graphs.to(known.device, non_blocking=True)])
+    sums, known, graphs = checkers.reduce([relay.sums, known, relay.graphs.to(known.device, non_blocking=True)])
     scale, knowers, roundoff, measurers = known.tolist()
     share = max(_LEAST_TOLERANCE, 4 * roundoff / max(measurers, 1))
     seen = (sums[:, ACTIVATIONS, :, SEEN, 0] > 0).all(1).tolist()

@@ -9,14 +9,14 @@ from typing import Iterable, NamedTuple
 import torch
 
 from ...views.layout import Identity, Split
+from ..checkers import Checkers
 from ..ledger import Ledger
 from ..ledger.samples import indices
-from ..team import Team
 
 HOST = torch.device("cpu")
 
 
-class Entry(NamedTuple):
+class Listing(NamedTuple):
     identity: Identity
     name: str
     stage: int | None
@@ -38,14 +38,14 @@ def numbers(values: Iterable[float]) -> torch.Tensor:
 class Catalogue:
     """A row of the job has one value for each sample of each entry. A rank's own rows fill a part of it."""
 
-    def __init__(self, ledger: Ledger, team: Team) -> None:
+    def __init__(self, ledger: Ledger, checkers: Checkers) -> None:
         own = [
-            Entry(p.identity, p.name, p.stage, count, p.split, p.tied, p.parameter.dtype, frozen)
+            Listing(p.identity, p.name, p.stage, count, p.split, p.tied, p.parameter.dtype, frozen)
             for p, count, frozen in zip(ledger.layout.parameters, ledger.samples.counts, ledger.frozen_at_start)
         ]
-        everyones = sorted(itertools.chain(*team.gather(own)), key=lambda entry: entry.stage or 0)
+        everyones = sorted(itertools.chain(*checkers.gather(own)), key=lambda entry: entry.stage or 0)
         self.holders = collections.Counter(entry.identity for entry in everyones)
-        by_identity: dict[Identity, Entry] = {}
+        by_identity: dict[Identity, Listing] = {}
         for entry in everyones:
             by_identity.setdefault(entry.identity, entry)
         self.entries = list(by_identity.values())

@@ -7,10 +7,10 @@ from typing import Iterable, NamedTuple, Sequence
 import torch
 
 from ...views.layout import Holding
+from ..checkers import Checkers
 from ..ledger import MOST_LOSS_WEIGHTS, Ledger
 from ..ledger.consumed import ABSENT, LARGEST, held_slots, read_finite
 from ..report import LossWeight
-from ..team import Team
 from .catalogue import Catalogue
 
 
@@ -93,15 +93,15 @@ def _ranges(maxima: torch.Tensor) -> list[Range]:
     return list(map(Range, highs, -negated_lows, held))
 
 
-def exchange_weights(rows: torch.Tensor, catalogue: Catalogue, team: Team) -> Weights:
-    return Weights(*_ranges(*team.reduce(maxima=[_both_ways(catalogue, rows)])))
+def exchange_weights(rows: torch.Tensor, catalogue: Catalogue, checkers: Checkers) -> Weights:
+    return Weights(*_ranges(*checkers.reduce(maxima=[_both_ways(catalogue, rows)])))
 
 
-def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, team: Team) -> Evidence:
+def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, checkers: Checkers) -> Evidence:
     used, totals = ledger.samples.row(ABSENT), ledger.consumed.squares.new_zeros(4, len(ledger.samples.counts))
     with ledger.doubts:
         used, totals = _used(ledger), _totals(ledger)
-    page, totals, rows, scalars, losses = team.reduce(
+    page, totals, rows, scalars, losses = checkers.reduce(
         sums=[catalogue.rows_to_add(ledger.produced.page()), catalogue.totals_to_add(totals)],
         maxima=[_both_ways(catalogue, torch.cat([used[None], weights])), _scalars(ledger), _loss_weights(ledger)],
     )

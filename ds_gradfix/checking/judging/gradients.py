@@ -18,7 +18,7 @@ _CLIP_EPSILON = 1e-6  # PyTorch and both frameworks add it to the norm
 _LEAST_GRADIENT = 1e-18  # the ledger's squares underflow below it
 
 
-class Comparison(NamedTuple):
+class GradientGaps(NamedTuple):
     """One value for each entry, but for the last two."""
 
     wrong: torch.Tensor
@@ -38,7 +38,7 @@ def tolerance(evidence: Evidence, ranks: int) -> float:
 
 def compare(
     catalogue: Catalogue, evidence: Evidence, page: torch.Tensor, norm: float, clip: float, share: float
-) -> Comparison:
+) -> GradientGaps:
     """`norm` is that of the whole gradient as it is used, and `share` the tolerance."""
     dropped = _compare(catalogue, evidence, page, norm, clip, share)
     if not dropped.wrong.any() or not page[OPTIONAL].any():
@@ -52,7 +52,7 @@ def compare(
 
 def _compare(
     catalogue: Catalogue, evidence: Evidence, page: torch.Tensor, norm: float, clip: float, share: float
-) -> Comparison:
+) -> GradientGaps:
     high, low, held = evidence.used
     page = page.masked_fill(~held, 0)
     applied = _common_factor(catalogue, page[SUM], high) if clip else 1.0
@@ -73,7 +73,7 @@ def _compare(
     infinite = torch.full_like(off, math.inf)
     ratio = (catalogue.total(used * wanted) / right.square()).where(is_finite & (right > 0), infinite)
     error = (torch.maximum(off, stray) / torch.maximum(right, allowed)).nan_to_num(0.0).where(is_finite, infinite)
-    return Comparison(
+    return GradientGaps(
         wrong | misweighted,
         ratio,
         error,

@@ -9,10 +9,10 @@ from typing import Iterable, Iterator
 
 import torch
 
+from ..checkers import Checkers
 from ..ledger import Ledger
 from ..ledger.produced import SQUARES, SUM
-from ..report import Finding, LossWeight, Report
-from ..team import Team
+from ..report import LossWeight, Mismatch, Report
 from . import boundaries, causes, gradients
 from .catalogue import Catalogue, flags
 from .counterparts import Counterparts
@@ -30,7 +30,7 @@ class Judgement:
     number: int
     skipped: bool = False  # by the framework, as after an overflow
     doubt: str = ""  # why the step could not be judged
-    findings: list[Finding] = dataclasses.field(default_factory=list)
+    findings: list[Mismatch] = dataclasses.field(default_factory=list)
     worst_error: float = 0.0
     loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)
     gaps: list[str] = dataclasses.field(default_factory=list)
@@ -41,7 +41,7 @@ class Judgement:
     def counts(self) -> bool:
         return not self.skipped and not self.doubt
 
-    def add(self, findings: Iterable[Finding]) -> None:
+    def add(self, findings: Iterable[Mismatch]) -> None:
         """Keeps the first for each name, which the shards of a parameter share."""
         by_name = {(each.parameter, each.stage): each for each in reversed([*self.findings, *findings])}
         self.findings = list(by_name.values())[::-1]
@@ -49,11 +49,11 @@ class Judgement:
 
 
 class Judge:
-    """Every rank of the team must make the same calls."""
+    """All ranks that check must make the same calls."""
 
-    def __init__(self, ledger: Ledger, team: Team) -> None:
-        self._ledger, self._team = ledger, team
-        self.catalogue = catalogue = Catalogue(ledger, team)
+    def __init__(self, ledger: Ledger, checkers: Checkers) -> None:
+        self._ledger, self._checkers = ledger, checkers
+        self.catalogue = catalogue = Catalogue(ledger, checkers)
         self._counterparts = Counterparts(catalogue)
         self._weights = WeightJudge(catalogue, self._counterparts)
         self._frozen_at_start = flags(entry.frozen_at_start for entry in catalogue.entries)
@@ -69,19 +69,19 @@ class Judge:
         ledger, judgement = self._ledger, Judgement(rules.number)
         faults: list[boundaries.Fault] = []
         if ledger.relay is not None:
-            faults, scale, all_seen = boundaries.judge(ledger.relay, self._team)
+            faults, scale, all_seen = boundaries.judge(ledger.relay, self._checkers)
             ledger.produced.rescale(1.0 if scale is None else scale)
             judgement.gaps += [] if all_seen else ["what crosses between the pipeline's stages"]
-        evidence = exchange(ledger, weights, rules, self.catalogue, self._team)
+        evidence = exchange(ledger, weights, rules, self.catalogue, self._checkers)
         if not evidence.stepped:
             return self._skipped(evidence, rules)
         if evidence.doubted:
             return Judgement(
                 rules.number,
-                doubt=next(each for of_rank in self._team.gather(ledger.doubts.reasons) for each in of_rank),
+                doubt=next(each for of_rank in self._checkers.gather(ledger.doubts.reasons) for each in of_rank),
             )
         judgement.loss_weights, judgement.audit_is_clear = evidence.loss_weights, evidence.audit_is_clear
-        judgement.tolerance = gradients.tolerance(evidence, self._team.size)
+        judgement.tolerance = gradients.tolerance(evidence, self._checkers.size)
         held = self.catalogue.total(evidence.used.held) > 0
         overflowed = self.catalogue.total(~evidence.page[SUM].isfinite() & evidence.used.held) > 0
         judgement.add(self._behind(faults, held & (evidence.arrived | ~self._frozen_at_start), rules.number))
@@ -103,14 +103,14 @@ class Judge:
         scaled = evidence.page[SQUARES].sqrt() * rules.loss_scale * self._ledger.layout.replicas
         if evidence.doubted or not (evidence.dropped_overflow and scaled.any() and (scaled < _FAR_FROM_OVERFLOW).all()):
             return Judgement(rules.number, skipped=True)
-        judgement = Judgement(rules.number, tolerance=gradients.tolerance(evidence, self._team.size))
+        judgement = Judgement(rules.number, tolerance=gradients.tolerance(evidence, self._checkers.size))
         lost = self.catalogue.total(scaled) > 0
         judgement.add(self._findings(lost, rules.number, 0.0, 1.0, causes.SKIPPED_FOR_DROPPED))
         return judgement
 
     def add_update(self, judgement: Judgement, weights: torch.Tensor) -> None:
         """To a judgement that was made before the update."""
-        self._judge_update(judgement, exchange_weights(weights, self.catalogue, self._team))
+        self._judge_update(judgement, exchange_weights(weights, self.catalogue, self._checkers))
 
     def _judge_update(self, judgement: Judgement, weights: Weights) -> None:
         self._counterparts.learn_from(weights)
@@ -151,7 +151,7 @@ class Judge:
                 "the script's clearing between micro-batches, which ZeRO ignores and PyTorch does not"
             )
 
-    def _explained(self, compared: gradients.Comparison, evidence: Evidence, rules: Rules) -> Iterator[Finding]:
+    def _explained(self, compared: gradients.GradientGaps, evidence: Evidence, rules: Rules) -> Iterator[Mismatch]:
         wrong = compared.wrong.nonzero().flatten().tolist()
         if not wrong:
             return
@@ -168,17 +168,17 @@ class Judge:
             ratio, error = float(compared.ratio[number]), float(compared.error[number])
             cause = next((cause for cause, sign in signs.items() if sign[number]), "")
             cause = cause or causes.of_shape(ratio, error, rules, self._ledger.layout.replicas, compared.clipped)
-            yield Finding(entry.name, rules.number, ratio, error, cause, entry.stage)
+            yield Mismatch(entry.name, rules.number, ratio, error, cause, entry.stage)
 
-    def _behind(self, faults: list[boundaries.Fault], trained: torch.Tensor, step: int) -> Iterator[Finding]:
+    def _behind(self, faults: list[boundaries.Fault], trained: torch.Tensor, step: int) -> Iterator[Mismatch]:
         """A wrong gradient spoils the stages before its boundary, and wrong activations spoil all."""
         for number in trained.nonzero().flatten().tolist() if faults else ():
             entry = self.catalogue.entries[number]
             if met := [fault for fault in faults if fault.of_activations or fault.boundary >= (entry.stage or 0)]:
                 worst, ratio = max(met, key=lambda fault: fault.error), math.prod(fault.ratio for fault in met)
                 error = abs(ratio - 1) if all(fault.is_a_factor for fault in met) else worst.error
-                yield Finding(entry.name, step, ratio, error, worst.cause, entry.stage)
+                yield Mismatch(entry.name, step, ratio, error, worst.cause, entry.stage)
 
-    def _findings(self, which: torch.Tensor, step: int, ratio: float, error: float, cause: str) -> Iterator[Finding]:
+    def _findings(self, which: torch.Tensor, step: int, ratio: float, error: float, cause: str) -> Iterator[Mismatch]:
         entries = itertools.compress(self.catalogue.entries, which.tolist())
-        return (Finding(entry.name, step, ratio, error, cause, entry.stage) for entry in entries)
+        return (Mismatch(entry.name, step, ratio, error, cause, entry.stage) for entry in entries)

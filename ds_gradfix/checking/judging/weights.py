@@ -6,7 +6,7 @@ from typing import Iterator
 
 import torch
 
-from ..report import WEIGHTS, Finding
+from ..report import WEIGHTS, Mismatch
 from .catalogue import Catalogue, flags, numbers
 from .counterparts import Counterparts
 from .evidence import Weights
@@ -28,7 +28,7 @@ class WeightJudge:
         self._tiny = numbers(each.tiny for each in formats)[catalogue.owners]
         self._tied = flags(entry.tied for entry in catalogue.entries)
 
-    def findings(self, weights: Weights, step: int, share: float, after_update: bool) -> Iterator[Finding]:
+    def findings(self, weights: Weights, step: int, share: float, after_update: bool) -> Iterator[Mismatch]:
         """`share` is the tolerance of the gradients."""
         catalogue, (model, masters) = self._catalogue, weights
         are_identical = all(torch.equal(masters.high, row) for row in (masters.low, model.high, model.low))
@@ -56,4 +56,4 @@ class WeightJudge:
             else:
                 cause = COPIES_DIFFER if copies_differ[number] else STALE_AFTER if after_update else STALE_BEFORE
             measures = float(ratio[number].nan_to_num(1.0)), float(error[number])
-            yield Finding(entry.name, step, *measures, cause, entry.stage, WEIGHTS)
+            yield Mismatch(entry.name, step, *measures, cause, entry.stage, WEIGHTS)

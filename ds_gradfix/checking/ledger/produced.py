@@ -72,7 +72,7 @@ class Produced:
             if parameter.requires_grad and len(parameter._backward_hooks or ()) != (self._hook_counts[index] or -1):
                 self._hooks[index].remove()
                 self._hooks[index].on_gradient(parameter, functools.partial(self._arrived, index, parameter))
-                self._hook_counts[index] = len(parameter._backward_hooks)
+                self._hook_counts[index] = len(parameter._backward_hooks or ())
 
     def _arrived(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         with self._doubts:

@@ -16,7 +16,7 @@ from ..hooks import Hooks
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from ..ledger.samples import take
-from .schedule import Schedule
+from .schedule import ScheduleWatch
 
 Original = Callable[..., Any]
 
@@ -84,7 +84,7 @@ class MegatronJob:
             slots = samples.spread([id(parameter) in own for parameter in samples.parameters]) > 0
             edits.wrap(chunk, "zero_grad_buffer", functools.partial(clear, slots))
         edits.wrap(first, "scale_gradients", divide_by_tokens)
-        Schedule(self.model, ledger).install(edits)
+        ScheduleWatch(self.model, ledger).install(edits)
 
     def _forget_sums(self) -> None:
         if self._fused is not None:
@@ -119,7 +119,8 @@ class _FusedSums:
         self.sums: dict[int, torch.Tensor] = {}
 
     def __call__(self, index: int, arrived: torch.Tensor) -> torch.Tensor:
-        parameter, before = self._samples.parameters[index], self.sums.get(index, 0.0)
+        parameter: Any = self._samples.parameters[index]
+        before = self.sums.get(index, 0.0)
         if getattr(parameter, "grad_added_to_main_grad", False):
             is_real = getattr(parameter, "zero_out_wgrad", False)  # the dummy is zeros, plus what other uses gave
             arrived = (

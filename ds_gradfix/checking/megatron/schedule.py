@@ -29,7 +29,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-class Schedule:
+class ScheduleWatch:
     def __init__(self, chunks: Sequence[Any], ledger: Ledger) -> None:
         self._ledger, self._relay = ledger, ledger.relay
         self._stages = {id(chunk): stage_of_chunk(index) for index, chunk in enumerate(chunks)}

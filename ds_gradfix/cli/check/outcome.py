@@ -13,7 +13,7 @@ FAILED = "failed"
 
 
 @dataclasses.dataclass
-class Run:
+class TrialRun:
     name: str
     statuses: list[Status] = dataclasses.field(default_factory=list)  # the latest of each rank, in their order
     failure: str = ""

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from ...checking.report import MATCH, MISMATCH, LossWeight
 from ...checking.words import loss_weights
-from .outcome import FAILED, Run
+from .outcome import FAILED, TrialRun
 
 NEVER_COVERED = "the loss itself, backward inside the model, the optimizer's own arithmetic, and later steps"
 _CONCLUSIONS = {
@@ -14,18 +14,18 @@ _CONCLUSIONS = {
     (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them it is right.",
     (FAILED, MATCH): "Without the patches this job fails. With them its gradients are right.",
     (MISMATCH, MISMATCH): "This job trains on wrong gradients, and the patches do not mend it.",
-    (MATCH, MISMATCH): "The patches make this job wrong. Run it with DS_GRADFIX=0, and please report this.",
+    (MATCH, MISMATCH): "The patches make this job wrong. TrialRun it with DS_GRADFIX=0, and please report this.",
 }
 
 
-def as_text(runs: Sequence[Run]) -> str:
+def as_text(runs: Sequence[TrialRun]) -> str:
     conclusion = _CONCLUSIONS.get((runs[0].verdict, runs[-1].verdict)) if len(runs) == 2 else None
     # The output of a failed stock run would only bury the news that the patched one is right.
     parts = [*_excerpts(runs[-1]), *map(_section, runs)]
     return "\n\n".join([*parts, f"Never covered: {NEVER_COVERED}.", *filter(None, [conclusion])])
 
 
-def _excerpts(run: Run) -> list[str]:
+def _excerpts(run: TrialRun) -> list[str]:
     is_shown_anyway = any(run.first_error in line for line in run.output)
     excerpts = {"first error": [] if is_shown_anyway else run.traceback, "last lines of output": run.output}
     return [
@@ -35,7 +35,7 @@ def _excerpts(run: Run) -> list[str]:
     ]
 
 
-def _reason(run: Run) -> str:
+def _reason(run: TrialRun) -> str:
     if run.failure:
         return run.failure
     reasons = [check["reason"] for check in run.checks if check["reason"]]
@@ -43,7 +43,7 @@ def _reason(run: Run) -> str:
     return "; ".join(filter(None, [*(reasons if run.checks else [no_engine]), run.ended_early]))
 
 
-def _section(run: Run) -> str:
+def _section(run: TrialRun) -> str:
     judged = [check for check in run.checks if check["steps"]]
     lines = []
     if not run.is_judged:
@@ -67,7 +67,7 @@ def _section(run: Run) -> str:
     return f"{run.name:9}" + f"\n{'':9}".join(lines)
 
 
-def as_json(runs: Sequence[Run], exit_code: int) -> dict[str, Any]:
+def as_json(runs: Sequence[TrialRun], exit_code: int) -> dict[str, Any]:
     return {
         "ok": exit_code == 0,
         "verdict": runs[-1].verdict,
@@ -76,7 +76,7 @@ def as_json(runs: Sequence[Run], exit_code: int) -> dict[str, Any]:
     }
 
 
-def _run_as_json(run: Run) -> dict[str, Any]:
+def _run_as_json(run: TrialRun) -> dict[str, Any]:
     return {
         "verdict": run.verdict,
         "reason": (run.failure or run.ended_early or None) if run.is_judged else _reason(run),

@@ -19,14 +19,14 @@ from ...errors import SettingsError
 from ...throwaway import NoView, View
 from ..run import with_site_hook
 from .log import Log
-from .outcome import Run
+from .outcome import TrialRun
 from .processes import running
 from .watch import Watcher
 
 _BASH_HOOK = Path(__file__).resolve().with_name("outside_the_view.bash")
 _WAYS_OUT = """Containers often forbid it. Nothing was run, and there are two ways out:
   Check inside the real job:  DS_GRADFIX=1 DS_GRADFIX_CHECK=1 YOUR COMMAND
-  Run it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
+  TrialRun it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
 
 
 class Trials:
@@ -37,8 +37,8 @@ class Trials:
         except NoView as error:
             raise SettingsError(f"this system allows no throwaway view of your files: {error}.\n{_WAYS_OUT}") from None
 
-    def run(self, name: str) -> Run:
-        run, view = Run(name), self._view
+    def run(self, name: str) -> TrialRun:
+        run, view = TrialRun(name), self._view
         with tempfile.NamedTemporaryFile(prefix=f"ds_gradfix-{name}-", suffix=".log", delete=False) as file:
             try:
                 with self._folder(patched=name == "patched") as folder, open(file.name, "ab") as output:

@@ -16,7 +16,7 @@ from _ds_gradfix_boot import TRIAL_VARIABLE, trial
 
 from ...checking.trial import Status
 from .log import Log
-from .outcome import Run
+from .outcome import TrialRun
 from .processes import RunningCommand
 
 _GRACE_SECONDS = 3.0  # for the other ranks' last news, once one has ended
@@ -30,7 +30,7 @@ _OUTSIDE = (
 
 
 class Watcher:
-    def __init__(self, run: Run, folder: Path, log: Log, steps: int) -> None:
+    def __init__(self, run: TrialRun, folder: Path, log: Log, steps: int) -> None:
         self._run, self._folder, self._log, self._steps = run, folder, log, steps
         self._started = self._told_at = time.monotonic()
         self._first_seen: dict[object, float] = {}

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from ...registry import Handler, Original, Patch
-from ...views.tensor_parallel import Config, state_rule
+from ...views.tensor_parallel import SplitConfig, state_rule
 from . import seams
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ def _probe() -> None:
     seams.DEFAULT_CONFIG.expect(starts_with=["module"], uses=["Scale"])
 
 
-def _with_rules_for_aliases(original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Config:
+def _with_rules_for_aliases(original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any) -> SplitConfig:
     """Sharding looks a parameter up under its first name only, and a parent's name comes before its child's."""
     from tensor_parallel.state_actions import Scale
 
-    config: Config = original(module, *args, **kwargs)
+    config: SplitConfig = original(module, *args, **kwargs)
     first_names: dict[int, str] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(parameter), name)

@@ -140,7 +140,7 @@ def _split(config: Any, parameter: nn.Parameter) -> Split:
 
 def _shared_embedding(chunk: nn.Module) -> nn.Parameter | None:
     """Stages share it for a tied output layer, and for multi-token prediction."""
-    model = next((module for module in chunk.modules() if hasattr(module, "shared_embedding_or_output_weight")), None)
+    model: Any = next((each for each in chunk.modules() if hasattr(each, "shared_embedding_or_output_weight")), None)
     if model is None:
         return None
     embeds = getattr(model, "pre_process", False) or getattr(model, "mtp_process", False)

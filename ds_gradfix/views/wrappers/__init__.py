@@ -19,18 +19,18 @@ _KINDS = {kind.class_name: kind for kind in (FusedWrapper, UnfusedWrapper, Bf16W
 
 
 @functools.lru_cache(maxsize=None)
-def _kind_of(optimizer_class: type) -> type[Wrapper]:
+def _kind_of(optimizer_class: Any) -> type[Wrapper]:
     names = (each.__name__ for each in optimizer_class.__mro__ if each.__module__.startswith("deepspeed."))
     return next((_KINDS[name] for name in names if name in _KINDS), Wrapper)
 
 
 def wrapper_of(optimizer: Any) -> Wrapper:
     """For `engine.optimizer`, whatever that is."""
-    return _kind_of(type(optimizer))(optimizer)
+    return _kind_of(optimizer.__class__)(optimizer)
 
 
 def _as(optimizer: Any, *kinds: type[Wrapper]) -> Any:
-    return optimizer if _kind_of(type(optimizer)) in kinds else None
+    return optimizer if _kind_of(optimizer.__class__) in kinds else None
 
 
 def as_fp16_optimizer(optimizer: object) -> Fp16Optimizer | None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, AbstractSet, Iterable
 
 from ..layout import Holding, laid_end_to_end
 from ..optimizers import Bf16Optimizer
+from ..parameter import Param
 from .plain import Wrapper, chosen_from
 
 if TYPE_CHECKING:
@@ -32,12 +33,12 @@ class Bf16Wrapper(Wrapper):
     def holds_sums(self) -> bool:
         return any(map(any, self._optimizer.fp32_groups_has_gradients))
 
-    def in_sums(self, params: Iterable[Tensor]) -> list[Tensor]:
+    def in_sums(self, params: Iterable[Param]) -> list[Param]:
         pairs = zip(self._optimizer.bf16_groups, self._optimizer.fp32_groups_has_gradients)
         summed = {param for group, flags in pairs for param, is_summed in zip(group, flags) if is_summed}
         return [param for param in params if param in summed]
 
-    def sums(self, params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+    def sums(self, params: AbstractSet[Param]) -> Iterable[Tensor]:
         return chosen_from(self._optimizer.bf16_groups, dict(enumerate(self._optimizer.fp32_groups_gradients)), params)
 
     def finish_pass(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, AbstractSet, Any, Iterable
 
 from ..layout import Holding, whole
+from ..parameter import Param
 from ..zero import is_zenflow
 
 if TYPE_CHECKING:
@@ -37,12 +38,12 @@ class Wrapper:
         """The optimizer that takes the step."""
         return self._optimizer.optimizer if self.wraps else self._optimizer
 
-    def parameters(self) -> list[Tensor]:
+    def parameters(self) -> list[Param]:
         if self.wraps:
             return [param for group in getattr(self._optimizer, self.groups) for param in group]
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
-    def covers_all(self, params: AbstractSet[Tensor]) -> bool:
+    def covers_all(self, params: AbstractSet[Param]) -> bool:
         return all(param in params or not param.requires_grad for param in self.parameters())
 
     def masters(self) -> list[Holding]:
@@ -65,15 +66,15 @@ class Wrapper:
         """It looks at no tensor's values."""
         return False
 
-    def in_sums(self, params: Iterable[Tensor]) -> list[Tensor]:
+    def in_sums(self, params: Iterable[Param]) -> list[Param]:
         """Those of them whose gradient may be in the sums."""
         return [param for param in params if param.requires_grad] if self.holds_sums() else []
 
-    def sums(self, params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+    def sums(self, params: AbstractSet[Param]) -> Iterable[Tensor]:
         """This rank's parts of their sums."""
         return ()
 
-    def discard(self, params: AbstractSet[Tensor]) -> None:
+    def discard(self, params: AbstractSet[Param]) -> None:
         for total in self.sums(params):
             total.zero_()
 
@@ -91,7 +92,7 @@ class Wrapper:
         """Whether a pass that has stopped has left more behind than plain gradients in `.grad`."""
         return False
 
-    def moved_by_unfinished_pass(self, params: Iterable[Tensor]) -> list[Tensor]:
+    def moved_by_unfinished_pass(self, params: Iterable[Param]) -> list[Param]:
         """Those of them whose gradient may have left `.grad`, in that pass or before it."""
         return [param for param in params if param.requires_grad]
 
@@ -102,12 +103,12 @@ class Wrapper:
         """Forget a pass that was left halfway."""
 
 
-def loose_gradients(param: Tensor) -> list[Tensor]:
+def loose_gradients(param: Param) -> list[Tensor]:
     """ZeRO-1 sums in `grad_accum` if the sums have another dtype than the weights."""
     return [each for each in (vars(param).get("grad_accum"), param.grad) if each is not None]
 
 
-def chosen_from(groups: Any, sums: dict[int, Any], params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+def chosen_from(groups: Any, sums: dict[int, Any], params: AbstractSet[Param]) -> Iterable[Tensor]:
     """`sums` has a list for each group's number, with a tensor for each of the group's parameters."""
     for number, pieces in sums.items():
         unpadded = (piece for piece in pieces or () if not getattr(piece, "_zero_padding", False))

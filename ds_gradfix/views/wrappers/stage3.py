@@ -6,7 +6,8 @@ import itertools
 from typing import TYPE_CHECKING, AbstractSet, Any, Iterable
 
 from ..layout import Holding, Piece, full_numel
-from ..stage3 import Stage3, add_zeros_to_partitions, id_of, ids_in_buckets, partitions_of, unreduced_in_leaves
+from ..parameter import Param
+from ..stage3 import Stage3, add_zeros_to_partitions, ids_in_buckets, partitions_of, unreduced_in_leaves
 from ..zero import buckets_of
 from .plain import Wrapper
 
@@ -42,10 +43,10 @@ class Stage3Wrapper(Wrapper):
         # Newer releases count a pass only when the next forward call comes.
         return bool(self._optimizer.micro_step_id or getattr(self._optimizer, "_epilogue_ran_this_backward", False))
 
-    def sums(self, params: AbstractSet[Tensor]) -> Iterable[Tensor]:
-        return (partitions_of(self._optimizer)[id_of(param)] for param in params)
+    def sums(self, params: AbstractSet[Param]) -> Iterable[Tensor]:
+        return (partitions_of(self._optimizer)[param.ds_id] for param in params)
 
-    def discard(self, params: AbstractSet[Tensor]) -> None:
+    def discard(self, params: AbstractSet[Param]) -> None:
         super().discard(params)
         self._refresh_host(params)
 
@@ -65,7 +66,7 @@ class Stage3Wrapper(Wrapper):
             bucket.elements = 0
         vars(self._optimizer).get("params_in_ipg_bucket", []).clear()
 
-    def _refresh_host(self, params: Iterable[Tensor]) -> None:
+    def _refresh_host(self, params: Iterable[Param]) -> None:
         from deepspeed.accelerator import get_accelerator
 
         if self._optimizer.offload_optimizer:

@@ -6,6 +6,7 @@ import itertools
 from typing import TYPE_CHECKING, AbstractSet, Any, Iterable
 
 from ..layout import Holding, laid_end_to_end
+from ..parameter import Param
 from ..zero import Zero, buckets_of, host_gradient, host_sum, reduces_in_hooks
 from .plain import Wrapper, chosen_from
 
@@ -37,7 +38,7 @@ class Zero12Wrapper(Wrapper):
             return True
         return any(getattr(param, "grad_accum", None) is not None for param in self.parameters())
 
-    def sums(self, params: AbstractSet[Tensor]) -> Iterable[Tensor]:
+    def sums(self, params: AbstractSet[Param]) -> Iterable[Tensor]:
         from deepspeed.accelerator import get_accelerator
 
         optimizer = self._optimizer
@@ -50,11 +51,11 @@ class Zero12Wrapper(Wrapper):
             if (total := host_sum(optimizer, param)) is not None:
                 yield total
 
-    def discard(self, params: AbstractSet[Tensor]) -> None:
+    def discard(self, params: AbstractSet[Param]) -> None:
         super().discard(params)
         optimizer = self._optimizer
         for param in params:
-            vars(param)["grad_accum"] = None
+            param.grad_accum = None
         for param in self._offloaded(params):
             if (norm := optimizer.norm_for_param_grads.get(optimizer.get_param_id(param))) is not None:
                 norm.zero_()
@@ -70,7 +71,7 @@ class Zero12Wrapper(Wrapper):
         held = map(self._optimizer.get_param_gradient_attribute, self.parameters())
         return counts and any(gradient is not None for gradient in held)
 
-    def moved_by_unfinished_pass(self, params: Iterable[Tensor]) -> list[Tensor]:
+    def moved_by_unfinished_pass(self, params: Iterable[Param]) -> list[Param]:
         has_moved_any = any(self._optimizer.params_already_reduced) or self._optimizer.use_grad_accum_attribute
         return super().moved_by_unfinished_pass(params) if has_moved_any else self.in_sums(params)
 
@@ -90,6 +91,6 @@ class Zero12Wrapper(Wrapper):
     def _tables(self) -> tuple[dict[int, Any], ...]:
         return self._optimizer.averaged_gradients, getattr(self._optimizer, "all_grad_tensors", {})
 
-    def _offloaded(self, params: AbstractSet[Tensor]) -> list[Tensor]:
+    def _offloaded(self, params: AbstractSet[Param]) -> list[Param]:
         groups = self._optimizer.params_in_partition if self._optimizer.cpu_offload else ()
         return [param for group in groups for param in group if param in params]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.parameter import Param
 from ....views.updates import Zero12Update, ZeroUpdate
 from ..zero.seams import FILL_BUCKET
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _probe() -> None:
@@ -30,7 +31,7 @@ def _report_any(original: Original, optimizer: ZeroUpdate, tag: str, param_elems
     original(optimizer, tag, param_elems, dtype)
 
 
-def _file_large_one(original: Original, optimizer: Zero12Update, param: torch.Tensor, *args: Any) -> Any:
+def _file_large_one(original: Original, optimizer: Zero12Update, param: Param, *args: Any) -> Any:
     result = original(optimizer, param, *args)
     waiting = optimizer.extra_large_param_to_reduce
     if waiting.get(param.dtype) is param and (sent_as := optimizer.get_param_comm_dtype(param)) != param.dtype:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Iterable
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
+from ....views.parameter import Param
 from . import seams
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def _probe() -> None:
 
 
 def _one_dtype_at_a_time(
-    original: Original, coordinator: Any, params: Iterable[torch.Tensor], *args: Any, **kwargs: Any
+    original: Original, coordinator: Any, params: Iterable[Param], *args: Any, **kwargs: Any
 ) -> None:
     by_dtype: dict[str, list[torch.Tensor]] = {}
     for param in params:

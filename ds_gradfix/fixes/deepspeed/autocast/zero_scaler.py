@@ -5,7 +5,7 @@ The scale stays in the `GradScaler`. ZeRO's own scaler goes into checkpoints, wh
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ....registry import Handler, Original, Patch, Target
 from ....views.updates import AutocastEngine, ZeroUpdate
@@ -68,7 +68,7 @@ def _scale_stage3_loss(
     original: Original, engine: AutocastEngine, loss: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     PATCH.changed_results("ZeRO-3 applies the loss scale, without which small fp16 gradients were lost")
-    return original(engine, engine.optimizer.torch_autocast_gradscaler.scale(loss), *args, **kwargs)
+    return original(engine, cast(ZeroUpdate, engine.optimizer).torch_autocast_gradscaler.scale(loss), *args, **kwargs)
 
 
 PATCH = Patch(

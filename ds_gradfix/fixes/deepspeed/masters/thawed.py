@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from ....errors import GradfixError
 from ....registry import Field, Handler, Original, Patch
 from ....views.engine import Engine
+from ....views.parameter import Param
 from ....views.wrappers import wrapper_of
 from ..engine.seams import TAKE_STEP
 from ..zero.names import names_in
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _note_frozen(original: Original, engine: Engine, optimizer: Any) -> Any:
@@ -22,7 +23,7 @@ def _note_frozen(original: Original, engine: Engine, optimizer: Any) -> Any:
     return original(engine, optimizer)
 
 
-def _left_out(engine: Engine) -> list[torch.Tensor]:
+def _left_out(engine: Engine) -> list[Param]:
     wrapper = wrapper_of(engine.optimizer)
     if not wrapper.wraps:
         return []
@@ -56,5 +57,5 @@ PATCH = Patch(
         Handler(TAKE_STEP, _refuse_thawed, concerns=lambda engine: bool(_LEFT_OUT.of(engine))),
     ),
 )
-_FROZEN: Field[list[torch.Tensor]] = Field(PATCH.id, lambda engine: [])
-_LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, _left_out)
+_FROZEN: Field[list[Param]] = Field(PATCH.id, lambda engine: [])
+_LEFT_OUT: Field[list[Param]] = Field(PATCH.id, _left_out)

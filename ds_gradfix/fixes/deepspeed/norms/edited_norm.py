@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from ....peers.job import current_job
 from ....registry import Field, Handler, Original, Patch, Seam
+from ....views.parameter import Param
 from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
 from ....views.zero import host_gradient, offloads
 from . import seams
@@ -22,7 +23,7 @@ def _probe() -> None:
     seams.ZERO_SET_GRADIENT.expect(uses=["_hp_mapping"], lacks=["norm_for_param_grads"])
 
 
-def _store(optimizer: ZeroUpdate, param: torch.Tensor, gradient: torch.Tensor) -> None:
+def _store(optimizer: ZeroUpdate, param: Param, gradient: torch.Tensor) -> None:
     import torch
 
     number = optimizer.get_param_id(param)
@@ -44,7 +45,7 @@ def _note_edit(original: Original, param: Any, *args: Any, **kwargs: Any) -> Any
     return original(param, *args, **kwargs)
 
 
-def _measure_edited(original: Original, optimizer: Zero12Update, params: list[torch.Tensor]) -> Any:
+def _measure_edited(original: Original, optimizer: Zero12Update, params: list[Param]) -> Any:
     edited = _EDITED.of(current_job())
     for param in params if edited else ():
         if id(param) in edited:
@@ -53,13 +54,13 @@ def _measure_edited(original: Original, optimizer: Zero12Update, params: list[to
     return original(optimizer, params)
 
 
-def _measure_stage3(optimizer: Stage3Update, params: Iterable[torch.Tensor]) -> None:
+def _measure_stage3(optimizer: Stage3Update, params: Iterable[Param]) -> None:
     for param in params:
         if param.requires_grad:
             _store(optimizer, param, optimizer.get_local_fp32_grad_for_param(param))
 
 
-def _set(original: Original, optimizer: Stage3Update, value: torch.Tensor, param: torch.Tensor) -> None:
+def _set(original: Original, optimizer: Stage3Update, value: torch.Tensor, param: Param) -> None:
     original(optimizer, value, param)
     _measure_stage3(optimizer, [param])
 

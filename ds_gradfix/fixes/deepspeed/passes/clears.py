@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from typing import AbstractSet, Mapping
 
-from torch import Tensor
-
 from ....errors import GradfixError
 from ....views.clear_watch import ClearWatch
 from ....views.engine import Engine, is_enabled
 from ....views.optimizers import follows_every_clear
+from ....views.parameter import Param
 from ....views.wrappers import wrapper_of
 from ..zero.names import names_in
 from . import events
@@ -106,20 +105,20 @@ def before_bare_pass(engine: Engine, step: Step, bare: Pass) -> None:
             drop_with_gradients(engine, step, cleared)
 
 
-def drop_with_gradients(engine: Engine, step: Step, params: AbstractSet[Tensor]) -> None:
+def drop_with_gradients(engine: Engine, step: Step, params: AbstractSet[Param]) -> None:
     step.stop_watching_sums()  # or the same clear would count twice here, and once on a peer whose pass has ended
     for param in params:
         param.grad = None  # one that was zeroed in place may still be a view of a bucket
     discard(engine, params)
 
 
-def discard(engine: Engine, params: AbstractSet[Tensor]) -> None:
+def discard(engine: Engine, params: AbstractSet[Param]) -> None:
     for listen in events.discarding.of(engine):
         listen(engine)
     wrapper_of(engine.optimizer).discard(params)
 
 
-def doubtful_read(engine: Engine, places: Mapping[Tensor, str]) -> GradfixError:
+def doubtful_read(engine: Engine, places: Mapping[Param, str]) -> GradfixError:
     """`places` has the file and line at which the script read each parameter's `.grad`."""
     place = next(iter(places.values()))
     names = names_in(engine.module, (param for param, own in places.items() if own == place))

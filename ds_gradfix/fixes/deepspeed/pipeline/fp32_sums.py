@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.pipeline import PipelineEngine
+from ....views.zero import Zero
 from ..zero.seams import OPTIMIZER
 from . import seams
 
@@ -22,7 +23,7 @@ def _sums_in_another_dtype(engine: PipelineEngine) -> bool:
 
 def _then_add_to_the_sums(original: Original, engine: PipelineEngine, *args: Any, **kwargs: Any) -> None:
     original(engine, *args, **kwargs)
-    engine.optimizer.fill_grad_accum_attribute()  # clears what it adds, so it never counts a gradient twice
+    cast(Zero, engine.optimizer).fill_grad_accum_attribute()  # clears what it adds, so nothing counts twice
     if not engine.is_last_stage():
         PATCH.changed_results()
 

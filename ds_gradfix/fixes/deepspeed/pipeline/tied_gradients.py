@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ....errors import GradfixError
 from ....registry import Handler, Original, Patch
 from ....views.optimizers import Bf16Optimizer
+from ....views.parameter import Param
 from ....views.pipeline import PipelineEngine
+from ....views.zero import Zero
 from ..engine.lifetime import confirm_peers
 from . import seams
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from torch.nn import Parameter
 
 
 def _probe() -> None:
@@ -25,7 +26,7 @@ def _reduce_on_every_stage(original: Original, engine: PipelineEngine) -> None:
         confirm_peers(engine)
         optimizer = engine.optimizer
         if engine.using_bf16_optimizer:
-            _point_at_the_fp32_sum(optimizer, weight, group)
+            _point_at_the_fp32_sum(cast(Bf16Optimizer, optimizer), weight, group)
         elif getattr(optimizer, "use_grad_accum_attribute", False) and hasattr(weight, "grad_accum"):
             _sum_where_zero_keeps_it(engine, weight, group)
         else:
@@ -33,7 +34,7 @@ def _reduce_on_every_stage(original: Original, engine: PipelineEngine) -> None:
     original(engine)
 
 
-def _stages_with_a_gradient(weight: Parameter, has_gradient: bool, group: ProcessGroup) -> int:
+def _stages_with_a_gradient(weight: Param, has_gradient: bool, group: ProcessGroup) -> int:
     """Also refuses a weight that is trainable on some of them only."""
     from ....peers.hosts import host_group
 
@@ -47,7 +48,7 @@ def _stages_with_a_gradient(weight: Parameter, has_gradient: bool, group: Proces
     return with_gradient
 
 
-def _fill_if_absent(weight: Parameter, group: ProcessGroup) -> None:
+def _fill_if_absent(weight: Param, group: ProcessGroup) -> None:
     import torch
 
     if 0 < _stages_with_a_gradient(weight, weight.grad is not None, group) < group.size():
@@ -56,7 +57,7 @@ def _fill_if_absent(weight: Parameter, group: ProcessGroup) -> None:
         weight.grad = torch.zeros_like(weight)
 
 
-def _point_at_the_fp32_sum(optimizer: Bf16Optimizer, weight: Parameter, group: ProcessGroup) -> None:
+def _point_at_the_fp32_sum(optimizer: Bf16Optimizer, weight: Param, group: ProcessGroup) -> None:
     weight._hp_grad, has_gradient = None, False
     for number, parameters in enumerate(optimizer.bf16_groups):
         for index in (index for index, parameter in enumerate(parameters) if parameter is weight):
@@ -67,11 +68,11 @@ def _point_at_the_fp32_sum(optimizer: Bf16Optimizer, weight: Parameter, group: P
         PATCH.acted()
 
 
-def _sum_where_zero_keeps_it(engine: PipelineEngine, weight: Parameter, group: ProcessGroup) -> None:
+def _sum_where_zero_keeps_it(engine: PipelineEngine, weight: Param, group: ProcessGroup) -> None:
     """DeepSpeed looks only in `weight.grad`, which ZeRO has emptied into a sum of another dtype."""
     import torch
 
-    optimizer = engine.optimizer
+    optimizer = cast(Zero, engine.optimizer)
     is_missed = _stages_with_a_gradient(weight, weight.grad_accum is not None, group) and group.size() > 1
     if not weight.requires_grad:
         return

@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.parameter import Param
 from ....views.updates import Bf16Update
 from ..norms.seams import ZERO_SET_GRADIENT
 from . import seams
@@ -44,7 +45,7 @@ def _sum_of(param: Any) -> torch.Tensor | None:
     return total if link() is _link_of(param)() and not hasattr(param, "ds_id") else None
 
 
-def _get(original: Original, param: torch.Tensor) -> torch.Tensor | None:
+def _get(original: Original, param: Param) -> torch.Tensor | None:
     total = _sum_of(param)
     if total is None:
         return original(param)
@@ -59,7 +60,7 @@ def _set(original: Original, param: Any, value: torch.Tensor) -> None:
         param.set_full_hp_grad(value)
 
 
-def _set_sum(original: Original, param: torch.Tensor, value: torch.Tensor) -> None:
+def _set_sum(original: Original, param: Param, value: torch.Tensor) -> None:
     total = _sum_of(param)
     if total is None:
         original(param, value)

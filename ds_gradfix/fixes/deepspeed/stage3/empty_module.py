@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Collection, Iterable
 
 from ....registry import Field, Handler, Original, Patch, Target
+from ....views.parameter import Param
 from ....views.stage3 import Coordinator, Stage3, coordinator_of
 from . import seams
 
@@ -25,7 +26,7 @@ def _look_for_empty(original: Original, optimizer: Stage3, *args: Any, **kwargs:
         _HAS_EMPTY.set(coordinator_of(optimizer), True)
 
 
-def _make_available(params: Iterable[torch.Tensor]) -> None:
+def _make_available(params: Iterable[Param]) -> None:
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
     for param in params:
@@ -44,13 +45,13 @@ def _before_fetch(original: Original, coordinator: Coordinator, sub_module: torc
     return result
 
 
-def _before_gather(original: Original, coordinator: Coordinator, params: Collection[torch.Tensor], *args: Any) -> Any:
+def _before_gather(original: Original, coordinator: Coordinator, params: Collection[Param], *args: Any) -> Any:
     """A prefetch, which would fail to join the parameter from its shards, since no rank has one."""
     _make_available(params)
     return original(coordinator, params, *args)
 
 
-def _find_gradient(original: Original, optimizer: Stage3, param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _find_gradient(original: Original, optimizer: Stage3, param: Param, *args: Any, **kwargs: Any) -> Any:
     """For `safe_get_full_grad` and its kin. Late releases leave an empty parameter out of the optimizer's tables."""
     if param.ds_numel or optimizer.swap_optimizer or optimizer.get_param_id(param) in optimizer.grad_position:
         return original(optimizer, param, *args, **kwargs)

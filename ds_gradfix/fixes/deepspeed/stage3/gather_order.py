@@ -6,11 +6,12 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Collection
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from ....views.parameter import Param
 from ....views.stage3 import Coordinator, Stage3, coordinator_of
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _probe() -> None:
@@ -28,7 +29,7 @@ def _count_groups(original: Original, optimizer: Stage3, *args: Any, **kwargs: A
         _HAS_SEVERAL_GROUPS.set(coordinator_of(optimizer), True)
 
 
-def _in_order(original: Original, coordinator: Coordinator, params: Collection[torch.Tensor], *args: Any) -> Any:
+def _in_order(original: Original, coordinator: Coordinator, params: Collection[Param], *args: Any) -> Any:
     """They come as a set, whose order follows their addresses."""
     if len({id(param.ds_process_group) for param in params}) > 1:
         PATCH.acted()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
+from ....views.parameter import Param
 from ....views.stage3 import PARTITIONS, Stage3, add_zeros_to_partitions, partitions_of, unreduced_in_leaves
 from ....views.wrappers import as_stage3, has_stage3
 from ....views.zero import as_micro_batch, at_boundary
@@ -14,7 +15,7 @@ from ..zero.tally import Tally
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _probe() -> None:
@@ -45,7 +46,7 @@ class _PartitionTally(Tally):
             self.zeroed |= unused
 
 
-def _start_or_add(original: Original, optimizer: Stage3, params: Sequence[torch.Tensor], gradients: Any) -> Any:
+def _start_or_add(original: Original, optimizer: Stage3, params: Sequence[Param], gradients: Any) -> Any:
     tally, partitions = _TALLY.of(optimizer), partitions_of(optimizer)
     numbers = {param.ds_id for param in params}
     fresh = tally.note_gradients(numbers)

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
+from ....views.parameter import Param
 from ....views.zero import Zero, replicas_of
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 _GRADIENT_TO_REDUCE = Target(f"{seams.OPTIMIZER}.get_gradient_for_reduction")
 
@@ -29,7 +30,7 @@ def _averages_a_copy(optimizer: Zero) -> bool:
     return optimizer.use_grad_accum_attribute and replicas_of(optimizer) > 1
 
 
-def _convert_first(original: Original, optimizer: Zero, param: torch.Tensor, i: int) -> Any:
+def _convert_first(original: Original, optimizer: Zero, param: Param, i: int) -> Any:
     """Then DeepSpeed finds the sum in the dtype that it wants, and makes no copy."""
     if param.grad is not None:  # before 0.16.5, overlap_comm gets here with the last micro-batch not yet added
         param.grad_accum = param.grad if param.grad_accum is None else param.grad_accum + param.grad

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable
 
+from ....views.parameter import Param
 from ....views.zero import Zero
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 Send = Callable[[Zero, Any, int], Any]  # puts a gradient in a ZeRO-1/2 bucket: (optimizer, parameter, group number)
 
 
-def give_zero_gradient(optimizer: Zero, param: torch.Tensor) -> None:
+def give_zero_gradient(optimizer: Zero, param: Param) -> None:
     if optimizer.use_grad_accum_attribute:
         param.grad_accum = param.new_zeros(param.shape, dtype=optimizer.gradient_accumulation_dtype)
     else:

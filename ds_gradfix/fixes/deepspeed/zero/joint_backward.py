@@ -5,11 +5,12 @@ These releases reduce gradients only at the end of `engine.backward`. The step n
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ....errors import GradfixError
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.engine import Engine
+from ....views.parameter import Param
 from ....views.wrappers import has_known_sums
 from ....views.zero import Zero
 from ..engine import seams as engine_seams
@@ -18,7 +19,7 @@ from . import seams
 from .gradients import open_buckets
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _probe() -> None:
@@ -36,7 +37,7 @@ def _is_plain_zero(engine: Engine) -> bool:
     return has_known_sums(engine) and hasattr(engine.optimizer, "independent_gradient_partition_epilogue")
 
 
-def _open_first(original: Original, optimizer: Zero, param: torch.Tensor, i: int) -> Any:
+def _open_first(original: Original, optimizer: Zero, param: Param, i: int) -> Any:
     if optimizer.contiguous_gradients and optimizer.ipg_buffer is None:
         open_buckets(optimizer)
     return original(optimizer, param, i)
@@ -46,7 +47,7 @@ def _holds_unreduced_gradients(engine: Engine) -> bool:
     """Before the boundary, or with the engine's reduction off, the script may be about to see to them itself."""
     if not (engine.is_gradient_accumulation_boundary() and engine.enable_backward_allreduce):
         return False
-    optimizer = engine.optimizer
+    optimizer = cast(Zero, engine.optimizer)
     if optimizer.__dict__.get("use_grad_accum_attribute"):
         optimizer.fill_grad_accum_attribute()
         return any(getattr(param, "grad_accum", None) is not None for param in optimizer.param_dict.values())
@@ -56,7 +57,7 @@ def _holds_unreduced_gradients(engine: Engine) -> bool:
 def _finish_pass(engine: Engine) -> None:
     if not _holds_unreduced_gradients(engine):
         return
-    optimizer = engine.optimizer
+    optimizer = cast(Zero, engine.optimizer)
     needs = {
         "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
         "given the loss scale": engine.fp16_enabled() or optimizer.__dict__.get("torch_autocast_gradscaler"),

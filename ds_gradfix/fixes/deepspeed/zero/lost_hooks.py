@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable
 
 from ....registry import Handler, Original, Patch
+from ....views.graph import accumulator_of
+from ....views.parameter import Param
 from ....views.zero import AnyZero, Zero, replicas_of
 from ... import TORCH
 from ..stage3 import seams as stage3_seams
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
-def _holding_the_node(original: Original, param: torch.Tensor, hook: Callable[..., Any]) -> Any:
-    node = param.view_as(param).grad_fn.next_functions[0][0]
+def _holding_the_node(original: Original, param: Param, hook: Callable[..., Any]) -> Any:
+    node = accumulator_of(param)
     handle = original(param, hook)
     # The optimizer keeps the handle while it wants the hook. A record would end with the patch, and the hook for good.
     handle.gradfix_node = node

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from ....errors import GradfixError
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
+from ....views.parameter import Param
 from ....views.wrappers import has_zero12
 from ....views.zero import Zero, at_boundary, has_compact_sums, host_gradient, is_zenflow, offloads, uses_muon
 from ..passes import events
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _drops_device_sums() -> bool:
@@ -79,7 +80,7 @@ def _keep_sums(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -
     return original(optimizer, *args, **kwargs)
 
 
-def _add_to_host_gradient(original: Original, optimizer: Zero, param: torch.Tensor, *args: Any) -> Any:
+def _add_to_host_gradient(original: Original, optimizer: Zero, param: Param, *args: Any) -> Any:
     # DeepSpeed records a norm when it hands a gradient to the host optimizer, and clears the norms at each step.
     handed_over = optimizer.get_param_id(param) in optimizer.norm_for_param_grads
     if not (handed_over or (_KEEPS_NO_HOST_SUM.of(optimizer) and not at_boundary(optimizer))):
@@ -99,7 +100,7 @@ def _keeps_no_host_sum(optimizer: Zero) -> bool:
     return optimizer.gradient_accumulation_steps == 1 and seams.KEEP_GRADIENT.used("gradient_accumulation_steps")
 
 
-def _hand_over(optimizer: Zero, param: torch.Tensor) -> None:
+def _hand_over(optimizer: Zero, param: Param) -> None:
     import torch
 
     track_overflow = getattr(optimizer, "update_offload_overflow_tracker_for_param_grad", None)

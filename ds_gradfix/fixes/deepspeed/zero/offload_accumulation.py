@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....registry import Handler, NotNeeded, Original, Patch
+from ....views.parameter import Param
 from ....views.zero import Zero, as_micro_batch, at_boundary, offloads
 from . import seams
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _stores_later_sums() -> bool:
@@ -38,7 +39,7 @@ def _probe() -> None:
         raise NotNeeded("the host sum is already stored after every micro-batch")
 
 
-def _add_then_store(original: Original, optimizer: Zero, param: torch.Tensor) -> None:
+def _add_then_store(original: Original, optimizer: Zero, param: Param) -> None:
     original(optimizer, param)
     if optimizer.micro_step_id > 0 and not at_boundary(optimizer):
         PATCH.changed_results("each step used only its first and last micro-batch", on_every_rank=False)

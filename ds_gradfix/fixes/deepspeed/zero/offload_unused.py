@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.parameter import Param
 from ....views.zero import Zero, as_micro_batch, at_boundary, host_gradient, host_sum, offloads
 from . import seams
 from .gradients import give_zero_gradient
 from .tally import Tally
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 
 def _probe() -> None:
@@ -41,7 +42,7 @@ def _complete(optimizer: Zero, tally: Tally) -> None:
                 tally.zeroed.add(number)
 
 
-def _start_or_add(original: Original, optimizer: Zero, param: torch.Tensor, *args: Any) -> Any:
+def _start_or_add(original: Original, optimizer: Zero, param: Param, *args: Any) -> Any:
     tally = _TALLY.of(optimizer)
     if tally.note_gradients({optimizer.get_param_id(param)}) and optimizer.micro_step_id > 0:
         tally.report_unless_zero(host_sum(optimizer, param))

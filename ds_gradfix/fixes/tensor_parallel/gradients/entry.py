@@ -13,7 +13,7 @@ from .collectives import ReduceInBackward, needs_gradient
 _uncompiled = getattr(torch, "_disable_dynamo", lambda function: function)
 
 
-class Entry:
+class ReducingForward:
     """Becomes `module.forward`, and reduces the gradients of its inputs over the ranks.
 
     Not a hook, because peft and others call `forward` directly; not a closure, because shards are copied and pickled.

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import unserializable_hook
 
 from ....errors import GradfixError
-from ....views.tensor_parallel import Config, StateAction, state_rule, unsharded_name
+from ....views.tensor_parallel import SplitConfig, StateAction, state_rule, unsharded_name
 from .collectives import reduced
 
 Gradient = Optional[torch.Tensor]
@@ -21,7 +21,7 @@ Gradient = Optional[torch.Tensor]
 _IS_SPLIT = "_gradfix_is_split"
 
 
-def record_splits(shard: nn.Module, source: nn.Module, config: Config) -> None:
+def record_splits(shard: nn.Module, source: nn.Module, config: SplitConfig) -> None:
     whole = dict(source.named_parameters())
     is_split = {}
     for name, parameter in shard.named_parameters():  # a tied weight follows the rule for its first name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from tensor_parallel.communications import DistributedAllGather, DistributedAllReduce
@@ -11,10 +11,10 @@ from tensor_parallel.wrapper import TensorParallelWrapper
 from torch import nn
 
 from ....registry import Original
-from ....views.tensor_parallel import Config, Wrapper, unsharded_name
+from ....views.tensor_parallel import SplitConfig, SplitLayer, unsharded_name
 from .. import seams
 from .collectives import Gather, OwnAction, Sum
-from .entry import Entry
+from .entry import ReducingForward
 from .parameters import hook_parameters, record_splits, splits_of
 from .peers import HANDSHAKE
 
@@ -37,7 +37,7 @@ def make_trainable_shard(original: Original, *args: Any, **kwargs: Any) -> Any:
     return made
 
 
-def _splits_layer_by_layer(shard: nn.Module, wrappers: list[Wrapper], config: Config) -> bool:
+def _splits_layer_by_layer(shard: nn.Module, wrappers: list[SplitLayer], config: SplitConfig) -> bool:
     """Whether, as under the automatic config, each split begins and ends within one layer."""
     layers = [wrapper.tp_wrapped_module for wrapper in wrappers]
     return (
@@ -50,7 +50,7 @@ def _splits_layer_by_layer(shard: nn.Module, wrappers: list[Wrapper], config: Co
     )
 
 
-def _prepare(shard: nn.Module, wrappers: dict[str, Wrapper], layer_by_layer: bool) -> None:
+def _prepare(shard: nn.Module, wrappers: dict[str, SplitLayer], layer_by_layer: bool) -> None:
     """Where the ends of every split are known, the surplus factor is kept out of it; elsewhere hooks remove it.
 
     The first way is preferred: it stays right when a part of the model is called alone, or the loss reads a weight.
@@ -63,14 +63,14 @@ def _prepare(shard: nn.Module, wrappers: dict[str, Wrapper], layer_by_layer: boo
         features = _feature_dim(wrapper.tp_wrapped_module)
         wrapper.output_actions = {key: replace(action, features) for key, action in wrapper.output_actions.items()}
         if layer_by_layer:
-            wrapper.forward = Entry(wrapper, divisor=1)
+            wrapper.forward = ReducingForward(cast(nn.Module, wrapper), divisor=1)
     hook = functools.partial(hook_parameters, divide=not layer_by_layer)
     hook(shard)
-    shard.forward = Entry(shard, world, first=hook)
+    shard.forward = ReducingForward(shard, world, first=hook)
     # Trainers often skip the head of a transformers model and call its body.
     body = getattr(shard, "base_model", shard)
     if body is not shard and isinstance(body, nn.Module) and hasattr(body, "base_model_prefix"):
-        body.forward = Entry(body, world, first=hook)
+        body.forward = ReducingForward(body, world, first=hook)
 
 
 def _feature_dim(layer: nn.Module) -> int | None:

@@ -26,7 +26,7 @@ def fingerprint(tensors: Sequence[torch.Tensor], batches: Sequence[slice]) -> to
     """The sums of the rows and columns of their bits. One element, a swap and a change of signs all show in it."""
     sums = []
     for batch in batches:
-        bits = torch._C._nn.flatten_dense_tensors(tensors[batch]).view(torch.int16)
+        bits = torch._C._nn.flatten_dense_tensors(list(tensors[batch])).view(torch.int16)
         rows = bits.numel() // _WIDTH
         table = bits[: rows * _WIDTH].view(rows, _WIDTH)
         sums += [table.sum(0, dtype=torch.int16), table.sum(1, dtype=torch.int16), bits[rows * _WIDTH :]]

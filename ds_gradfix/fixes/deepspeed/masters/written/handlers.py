@@ -12,6 +12,7 @@ from .....registry import Field, Original
 from .....views.engine import Engine
 from .....views.layout import UnknownLayout
 from .....views.layout.deepspeed_masters import Optimizers
+from .....views.parameter import Param
 from .....views.wrappers import as_bf16_optimizer
 from ...checkpoint.seams import LOAD
 from ...zero.names import names_in
@@ -129,7 +130,7 @@ def load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     return path, client_state
 
 
-def set_master(original: Original, param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def set_master(original: Original, param: Param, *args: Any, **kwargs: Any) -> Any:
     """The script knows of the master copy, and what it puts there stands."""
     Watch.overrule(param)
     return original(param, *args, **kwargs)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from .....errors import GradfixError
 from .....views.layout import Piece
 from .....views.layout.deepspeed_masters import Optimizers
+from .....views.parameter import Param
 from .....views.zero import travels_in
 from ...zero._collectives import least_over_ranks
 from .fingerprints import batches_of, fingerprint
@@ -37,7 +38,7 @@ class Watch:
         self._all.add(self)
 
     @classmethod
-    def overrule(cls, param: torch.Tensor) -> None:
+    def overrule(cls, param: Param) -> None:
         for watch in cls._all:
             watch._overruled.add(id(param))
 
@@ -61,7 +62,7 @@ def _changed(params: list[Any], old: list[int], new: list[int]) -> set[int]:
     return set() if old == new else {id(param) for param, was, now in zip(params, old, new) if was != now}
 
 
-def _values_of(param: torch.Tensor, piece: Piece) -> torch.Tensor:
+def _values_of(param: Param, piece: Piece) -> torch.Tensor:
     return param.detach().reshape(-1).narrow(0, piece.start, piece.length)
 
 

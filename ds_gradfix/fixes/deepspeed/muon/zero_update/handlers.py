@@ -108,7 +108,7 @@ def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
         updates.scale = None
     if (factor := wrapper_of(wrapper).loss_scale() / scale) != 1:
         for master, partition in updates.partitions.items():
-            partition.follow_scale(wrapper.optimizer.state.get(master, {}), factor)
+            partition.follow_scale(wrapper_of(wrapper).inner().state.get(master, {}), factor)
         if not updates.is_first_step:
             PATCH.changed_results()
     updates.is_first_step &= bool(getattr(wrapper, "overflow", False))

@@ -110,6 +110,6 @@ def _exchange(
         slots.append(buffers[-1].split(lengths))
     for (_, source), slot in zip(sent, slots[1]):
         slot.copy_(source)
-    dist.all_to_all_single(*buffers, *sizes, group=group)
+    dist.all_to_all_single(buffers[0], buffers[1], sizes[0], sizes[1], group=group)
     for (_, target), slot in zip(received, slots[0]):
         target.copy_(slot)

@@ -12,6 +12,7 @@ from typing import Any, Iterator
 import torch
 import torch.distributed as dist
 
+from .....views.parameter import gradient_of
 from .._update import MOMENTUM, update_for
 from .matrices import Round, collect, hand_back, rounds_end_to_end, rounds_sliced
 
@@ -27,7 +28,7 @@ class Partition:
     whole_params: list[Any] | None = None
 
     def turn_into_update(self, group: dict[str, Any], state: dict[str, Any], loss_scale: float) -> None:
-        gradient, momentum = self.master.grad, self._momentum_in(state)
+        gradient, momentum = gradient_of(self.master), self._momentum_in(state)
         own = self._whole_momenta(momentum)
         for matrices in self.rounds:
             wholes = collect(matrices, gradient, self.ranks)

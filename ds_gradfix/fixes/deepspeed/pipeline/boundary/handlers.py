@@ -8,7 +8,7 @@ import torch
 
 from .....errors import PatchError
 from .....registry import Original
-from .....views.pipeline import PipelineEngine, Schedule
+from .....views.pipeline import PipelineEngine, PipeSchedule
 from ..state import CHECKPOINTS_ADAPTED
 from .crossing import CROSSING, Crossing
 
@@ -19,7 +19,7 @@ def connect(original: Original, engine: PipelineEngine, *args: Any, **kwargs: An
     CROSSING.of(engine)
 
 
-def run_schedule(original: Original, engine: PipelineEngine, pipe_schedule: Schedule) -> Any:
+def run_schedule(original: Original, engine: PipelineEngine, pipe_schedule: PipeSchedule) -> Any:
     with CROSSING.of(engine).schedule(engine, getattr(pipe_schedule, "micro_batches", 0)):
         return original(engine, pipe_schedule)
 

@@ -6,13 +6,14 @@ stages for each, which hangs if a stage has fewer.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from .....errors import GradfixError
 from .....peers.agreement import Agreement
 from .....registry import Field, Original
+from .....views.parameter import Param
 from .....views.pipeline import PipelineEngine
 from ...engine.lifetime import confirm_peers
 from . import PATCH
@@ -35,7 +36,7 @@ def _put_placeholder_in(engine: PipelineEngine, group: dict[str, Any], index: in
     dtype = torch.half if engine.fp16_enabled() else torch.bfloat16 if engine.bfloat16_enabled() else torch.float
     # Large enough for each replica's partition to hold a part of it.
     placeholder = torch.nn.Parameter(torch.zeros(4 * engine.dp_world_size, dtype=dtype, device=engine.device))
-    placeholder.ds_pipe_replicated = False
+    cast(Param, placeholder).ds_pipe_replicated = False
     # On the pipeline itself, so it is in none of the layers' checkpoint files.
     engine.module.register_parameter(f"{NAME}_{index}", placeholder)
     engine.param_names[placeholder] = f"{NAME}_{index}"

@@ -9,7 +9,7 @@ import torch
 from deepspeed.runtime.pipe.schedule import TrainSchedule
 
 from .....registry import Field, Original, shape
-from .....views.pipeline import PipelineEngine, Schedule
+from .....views.pipeline import PipelineEngine, PipeSchedule
 from ..state import SENT_OUTPUTS_UNREAD
 from . import PATCH
 
@@ -17,7 +17,7 @@ from . import PATCH
 class _Replay:
     """A schedule whose instructions have been worked out already."""
 
-    def __init__(self, original: Schedule) -> None:
+    def __init__(self, original: PipeSchedule) -> None:
         self._original, self._steps = original, [list(step) for step in original]
 
     def __iter__(self) -> Iterator[list[Any]]:
@@ -40,7 +40,7 @@ def _are_stock(functions: Iterable[Any]) -> bool:
     return not any(shape.outsider(function, "deepspeed") for function in functions)
 
 
-def _plan_for(engine: PipelineEngine, schedule: Schedule) -> _Plan:
+def _plan_for(engine: PipelineEngine, schedule: PipeSchedule) -> _Plan:
     methods, instructions = [*filter(callable, vars(TrainSchedule).values())], [*engine._INSTRUCTION_MAP.values()]
     facts = schedule.micro_batches, schedule.stages, schedule.stage_id, methods, instructions
     if _PLAN.of(engine).holds_for != facts:
@@ -51,7 +51,7 @@ def _plan_for(engine: PipelineEngine, schedule: Schedule) -> _Plan:
     return _PLAN.of(engine)
 
 
-def replay(original: Original, engine: PipelineEngine, pipe_schedule: Schedule) -> Any:
+def replay(original: Original, engine: PipelineEngine, pipe_schedule: PipeSchedule) -> Any:
     """DeepSpeed's own training schedule is the same at every step. Any other schedule runs as it is."""
     if type(pipe_schedule) is not TrainSchedule:
         return original(engine, pipe_schedule)

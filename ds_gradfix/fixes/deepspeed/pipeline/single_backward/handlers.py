@@ -69,7 +69,8 @@ def _report(engine: PipelineEngine, root: torch.Tensor, count: int) -> None:
 
 
 def _shared_beneath(root: torch.Tensor) -> _Shared:
-    passes = collections.Counter(node for start, _ in root.grad_fn.next_functions for node in _reached_from(start))
+    starts = root.grad_fn.next_functions if root.grad_fn else ()
+    passes = collections.Counter(node for start, _ in starts for node in _reached_from(start))
     shared = [node for node, count in passes.items() if count > 1]
     if any(type(node).__name__ == "CheckpointFunctionBackward" for node in shared):
         return _Shared.REENTRANT_CHECKPOINT

@@ -65,7 +65,7 @@ class Channel:
 
     def close(self) -> None:
         self.is_open = False
-        self._whereabouts.stop()
+        self._whereabouts.watchdog.stop()
         if self._tree is not None:
             self._tree.close()
 

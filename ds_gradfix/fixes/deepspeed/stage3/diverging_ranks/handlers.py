@@ -13,6 +13,7 @@ from .....errors import GradfixError
 from .....peers.job import ranks_of
 from .....registry import Original
 from .....views.engine import Engine
+from .....views.parameter import Param
 from .....views.stage3 import bucket_to_reduce
 from .....views.stage3_traffic import Fetcher, Reducer, bucket_keys, empty_bucket, send_bucket, set_boundary
 from .....views.wrappers import as_stage3
@@ -38,20 +39,20 @@ def join_team(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> 
 class _Arrived:
     """The handle of a gather that has been served. DeepSpeed releases the parameter if no module comes to use it."""
 
-    def __init__(self, param: torch.Tensor) -> None:
+    def __init__(self, param: Param) -> None:
         self._param = param
 
     def wait(self, handle_dependency: bool = True) -> None:
         self._param.ds_status = ZeroParamStatus.AVAILABLE
 
 
-def _hand_to(coordinator: Fetcher, param: torch.Tensor) -> None:
+def _hand_to(coordinator: Fetcher, param: Param) -> None:
     param.ds_status = ZeroParamStatus.INFLIGHT
     coordinator._PartitionedParameterCoordinator__inflight_param_registry[param] = _Arrived(param)
     coordinator._PartitionedParameterCoordinator__n_available_params += param.ds_numel
 
 
-def _fetch(team: Team, kind: Kind, params: Sequence[torch.Tensor], receive: Receive, detail: str = "") -> None:
+def _fetch(team: Team, kind: Kind, params: Sequence[Param], receive: Receive, detail: str = "") -> None:
     absent = [param for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]
     if all(param.ds_id in team.params for param in absent):
         team.fetch(kind, absent, receive, detail)
@@ -60,9 +61,7 @@ def _fetch(team: Team, kind: Kind, params: Sequence[torch.Tensor], receive: Rece
         team.wait_for(Intent(Kind.SCRIPT_COLLECTIVE, ids, detail="a gather, outside the patch's engines, of"))
 
 
-def gather_for_modules(
-    original: Original, coordinator: Fetcher, params: Collection[torch.Tensor], forward: bool
-) -> Any:
+def gather_for_modules(original: Original, coordinator: Fetcher, params: Collection[Param], forward: bool) -> Any:
     if (team := free_team()) is None:
         return original(coordinator, params, forward)
     kind = Kind.FORWARD_GATHER if forward else Kind.BACKWARD_GATHER
@@ -72,7 +71,7 @@ def gather_for_modules(
 
 
 def gather_directly(
-    original: Original, init: Any, param_list: Sequence[torch.Tensor], async_op: bool = False, *args: Any, **kwargs: Any
+    original: Original, init: Any, param_list: Sequence[Param], async_op: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
     """DeepSpeed sends them in the order of the list, and in another way if it does not wait."""
     if (team := free_team()) is None:
@@ -160,7 +159,7 @@ def _end_served_pass(optimizer: Reducer, sums: SumHistory) -> None:
     optimizer.independent_gradient_partition_epilogue()
 
 
-def read_together(original: Original, optimizer: Reducer, param: torch.Tensor) -> Any:
+def read_together(original: Original, optimizer: Reducer, param: Param) -> Any:
     """A peer that runs more backward passes must have added them first."""
     if (team := _team_of(optimizer)) is not None:
         with team.turn():

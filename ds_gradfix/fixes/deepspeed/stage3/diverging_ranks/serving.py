@@ -8,10 +8,11 @@ import torch
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 
+from .....views.parameter import Param, gradient_of
 from .....views.stage3_traffic import Reducer, average_and_scatter
 
 
-def gather(params: Sequence[torch.Tensor], wanted: Collection[int]) -> list[torch.Tensor]:
+def gather(params: Sequence[Param], wanted: Collection[int]) -> list[Param]:
     """Fill those that are `wanted`, and return them. The others may be in use or in flight, so they are not touched."""
     filled = []
     for dtype in sorted({param.ds_tensor.dtype for param in params}, key=str):
@@ -30,14 +31,14 @@ def gather(params: Sequence[torch.Tensor], wanted: Collection[int]) -> list[torc
 class _WithGradient:
     """A parameter with another gradient. DeepSpeed clears `grad`, and the real one may be waiting for its turn."""
 
-    def __init__(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+    def __init__(self, param: Param, grad: torch.Tensor) -> None:
         self._param, self.grad = param, grad
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._param, name)
 
 
-def reduce(optimizer: Reducer, params: Sequence[torch.Tensor], dtype: torch.dtype, own: Collection[int]) -> None:
+def reduce(optimizer: Reducer, params: Sequence[Param], dtype: torch.dtype, own: Collection[int]) -> None:
     """Add to every rank's sums. This rank gives its gradients of `own`, and zeros for the others."""
     accelerator, stream = get_accelerator(), optimizer.reduce_and_partition_stream
     like = torch.empty(0, device=accelerator.current_device_name()).to(dtype)
@@ -46,7 +47,9 @@ def reduce(optimizer: Reducer, params: Sequence[torch.Tensor], dtype: torch.dtyp
             stream.wait_stream(accelerator.current_stream())
         with accelerator.stream(stream):
             stand_ins: list[Any] = [
-                _WithGradient(param, param.grad.to(dtype) if param.ds_id in own else like.new_zeros(param.ds_shape))
+                _WithGradient(
+                    param, gradient_of(param).to(dtype) if param.ds_id in own else like.new_zeros(param.ds_shape)
+                )
                 for param in bucket
             ]
             optimizer.partition_grads(stand_ins, average_and_scatter(optimizer, stand_ins, dtype))
@@ -54,8 +57,8 @@ def reduce(optimizer: Reducer, params: Sequence[torch.Tensor], dtype: torch.dtyp
             stream.synchronize()
 
 
-def _buckets(params: Sequence[torch.Tensor], capacity: int) -> Iterator[list[torch.Tensor]]:
-    bucket: list[torch.Tensor] = []
+def _buckets(params: Sequence[Param], capacity: int) -> Iterator[list[Param]]:
+    bucket: list[Param] = []
     elements = 0
     for param in params:
         if bucket and elements + param.ds_numel > capacity:

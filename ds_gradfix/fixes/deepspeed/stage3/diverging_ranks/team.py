@@ -19,6 +19,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from .....errors import PeerError
 from .....peers.job import PerDefaultGroup
+from .....views.parameter import Model, Param
 from .....views.stage3_traffic import Reducer
 from . import PATCH, serving
 from .callers import Callers
@@ -26,7 +27,7 @@ from .channel import Channel
 from .history import MODEL_COLLECTIVE_ADVICE, SubgroupCalls, SumHistory, compare_clears, compare_subgroup_calls
 from .intents import GATHERS, Intent, Kind, by_rank, decide
 
-Receive = Callable[[torch.Tensor], None]  # is given each parameter that the peers have served
+Receive = Callable[[Param], None]  # is given each parameter that the peers have served
 _ADVICE = "Ranks may run different modules, but must take the same steps and call the same collectives."
 _FAILURES = (Exception, KeyboardInterrupt)
 
@@ -41,7 +42,7 @@ _thread = _Thread()
 class Team:
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.params: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.params: weakref.WeakValueDictionary[int, Param] = weakref.WeakValueDictionary()
         self.sums: weakref.WeakKeyDictionary[Reducer, SumHistory] = weakref.WeakKeyDictionary()
         self.callers, self.subgroup_calls = Callers(), SubgroupCalls()
         names: dict[int, str] = {}
@@ -50,7 +51,7 @@ class Team:
         self._lock, self._process = threading.RLock(), os.getpid()
         atexit.register(_leave_at_exit, weakref.ref(self))
 
-    def add(self, model: torch.nn.Module, optimizer: Reducer | None) -> None:
+    def add(self, model: Model, optimizer: Reducer | None) -> None:
         """All ranks build their engines in the same order."""
         self._engines += 1
         suffix = f" of engine {self._engines}" if self._engines > 1 else ""
@@ -70,7 +71,7 @@ class Team:
             finally:
                 _thread.has_turn = before
 
-    def fetch(self, kind: Kind, params: Sequence[torch.Tensor], receive: Receive, detail: str = "") -> None:
+    def fetch(self, kind: Kind, params: Sequence[Param], receive: Receive, detail: str = "") -> None:
         """Serve until all ranks lack the same of `params`, for DeepSpeed to gather, or this rank lacks none."""
         while ids := [param.ds_id for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
             intent = Intent(kind, ids, detail=detail)
@@ -130,7 +131,7 @@ class Team:
         self.sums[optimizer].reductions += 1
         self.sums[optimizer].has_served_since_pass = True
 
-    def _params_of(self, service: Intent) -> list[torch.Tensor]:
+    def _params_of(self, service: Intent) -> list[Param]:
         try:
             return [self.params[number] for number in sorted(set(service.ids))]
         except KeyError:

@@ -1,29 +1,27 @@
-"""Say where a stalled rank is. It may be blocked where it can say nothing, so a thread speaks for it, in the store."""
+"""Say in the job's store where a stalled rank is, for the error of the peers that wait for it."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import json
 import os
 import sys
 import threading
 import time
-import weakref
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
 import torch.distributed as dist
 
 from .....peers.job import job_timeout
+from .....peers.watchdog import SECONDS_A_LOOK, Watchdog
 from .intents import Intent, by_rank
 
-_SECONDS_A_LOOK, _MOST_LOOKS_SKIPPED = 0.5, 16
 _BLOCKING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _PLUMBING = ("torch.", "deepspeed.comm.", "ds_gradfix.registry.", "ds_gradfix.fixes.")
 
 
-class Report(NamedTuple):
+class Sighting(NamedTuple):
     words: str
     is_deadlock: bool
 
@@ -42,37 +40,27 @@ class Whereabouts:
         self.limit = job_timeout().total_seconds()
         self._store, self._in_words = store, in_words
         self._rank, self._size, self._trainer = dist.get_rank(), dist.get_world_size(), threading.get_ident()
-        self._last_rounds = self._stalled_looks = 0
         self._call: FrameType | None = None
         self._call_since = 0.0
         self._posted = _Post()
         store.set(f"where/{self._rank}", json.dumps(self._posted))
-        self._stopped = threading.Event()
-        pause = min(_SECONDS_A_LOOK, self.limit / 30)
-        self._thread = threading.Thread(target=_watch, args=(weakref.ref(self), self._stopped, pause), daemon=True)
-        self._thread.name = "ds_gradfix whereabouts"
-        self._thread.start()
-        atexit.register(_end, self._thread, self._stopped)
+        self.watchdog = Watchdog(self, min(SECONDS_A_LOOK, self.limit / 30))
 
-    def stop(self) -> None:
-        _end(self._thread, self._stopped)
-
-    def of_all(self) -> Report:
+    def of_all(self) -> Sighting:
         """For a rank that is in a round."""
         posts = [self._now() if rank == self._rank else self._read(rank) for rank in range(self._size)]
         outside = [post for post in posts if not post.is_in_round]
         words = by_rank({rank: post.words for rank, post in enumerate(posts)})
-        return Report(words, bool(outside) and all(post.is_stuck for post in outside))
+        return Sighting(words, bool(outside) and all(post.is_stuck for post in outside))
 
-    def look(self) -> None:
-        """Posts nothing while the rank makes progress, and less and less often during a long pause."""
-        self._stalled_looks = self._stalled_looks + 1 if self.rounds == self._last_rounds else 0
-        self._last_rounds, looks = self.rounds, self._stalled_looks
-        if not looks:
+    def progress(self) -> int:
+        return self.rounds
+
+    def look(self, is_stalled: bool, is_due: bool) -> None:
+        if not is_stalled:
             self._call = None
             return
         post = self._now()
-        is_due = looks & (looks - 1) == 0 or looks % _MOST_LOOKS_SKIPPED == 0
         has_news = (post.is_in_round, post.is_stuck) != (self._posted.is_in_round, self._posted.is_stuck)
         if post != self._posted and (is_due or has_news):
             self._posted = post
@@ -104,16 +92,3 @@ def _caller(frame: FrameType) -> str:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
-
-
-def _watch(reference: weakref.ref[Whereabouts], stopped: threading.Event, pause: float) -> None:
-    with contextlib.suppress(RuntimeError):  # the job is ending, and its store is gone
-        while not stopped.wait(pause) and (whereabouts := reference()) is not None:
-            whereabouts.look()
-            del whereabouts
-
-
-def _end(thread: threading.Thread, stopped: threading.Event) -> None:
-    """Python aborts if it shuts down while a thread is inside torch's C++ code."""
-    stopped.set()
-    thread.join(_SECONDS_A_LOOK)

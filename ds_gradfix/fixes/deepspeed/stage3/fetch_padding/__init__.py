@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Collection
 
 from .....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from .....views.parameter import Param
 from . import seams
 
 if TYPE_CHECKING:
     from types import CodeType
-
-    import torch
 
 
 def _reads_of(attribute: str, code: CodeType) -> int:
@@ -31,7 +30,7 @@ def _fetches_by_all_reduce(context: Any) -> bool:
     return bool(getattr(context, "use_all_reduce_for_fetch_params", False)) and context.num_partitions > 1
 
 
-def _clear_padding(original: Original, context: Any, params: Collection[torch.Tensor]) -> Any:
+def _clear_padding(original: Original, context: Any, params: Collection[Param]) -> Any:
     """At each fetch, because a step or a load writes the padding again from the fp32 copy."""
     result = original(context, params)
     rank, examined = context.get_partition_rank(), _EXAMINED.of(context)

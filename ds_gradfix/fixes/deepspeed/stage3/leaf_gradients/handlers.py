@@ -10,6 +10,7 @@ import torch
 from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.graph import is_in_a_pass
+from .....views.parameter import gradient_of
 from .....views.stage3 import Stage3, coordinator_of, ids_in_buckets, unreduced_in_leaves
 from ...zero.names import names_in
 from . import PATCH
@@ -69,8 +70,8 @@ def end_the_pass_in_any_case(engine: Any) -> None:
 
 def refuse_unreduced(original: Original, optimizer: Stage3) -> Any:
     for param in unreduced_in_leaves(optimizer) if optimizer._leaf_module_hooks else ():
-        if param.grad.any():
-            lost = (each for each in unreduced_in_leaves(optimizer) if each.grad.any())
+        if gradient_of(param).any():
+            lost = (each for each in unreduced_in_leaves(optimizer) if gradient_of(each).any())
             PATCH.acted()
             raise GradfixError(
                 f"{names_in(optimizer.module, lost)} got a gradient that ZeRO-3 never reduced, so the step would not "

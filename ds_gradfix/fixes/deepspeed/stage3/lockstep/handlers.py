@@ -9,6 +9,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
 from .....peers.job import PerDefaultGroup, Ranks, ranks_of
 from .....registry import Field, Original
+from .....views.parameter import Param
 from .....views.stage3 import Coordinator, Stage3, bucket_to_reduce, coordinator_of
 from ...engine.lifetime import HANDSHAKE
 from . import PATCH
@@ -49,7 +50,7 @@ def join_peers(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any)
     _OF_COORDINATOR.set(coordinator_of(optimizer), member)
 
 
-def before_gather(original: Original, coordinator: Coordinator, params: Collection[torch.Tensor], *args: Any) -> Any:
+def before_gather(original: Original, coordinator: Coordinator, params: Collection[Param], *args: Any) -> Any:
     member = _OF_COORDINATOR.of(coordinator)
     if member is None and params and not _HAS_ASKED.get(coordinator):  # a reference model, say, has no optimizer
         _HAS_ASKED.set(coordinator, True)
@@ -61,7 +62,7 @@ def before_gather(original: Original, coordinator: Coordinator, params: Collecti
     return original(coordinator, params, *args)
 
 
-def before_lone_gather(original: Original, module: torch.nn.Module, parameter: torch.Tensor) -> Any:
+def before_lone_gather(original: Original, module: torch.nn.Module, parameter: Param) -> Any:
     is_absent = getattr(parameter, "ds_status", None) == ZeroParamStatus.NOT_AVAILABLE
     if is_absent and (member := _member_of(parameter.ds_process_group)):
         member.lockstep.confirm_lone_gather(parameter.ds_id, member.group)

@@ -19,11 +19,12 @@ from deepspeed.accelerator import get_accelerator
 
 from .....errors import GradfixError
 from .....peers.hosts import HostGroup, host_group
+from .....views.parameter import Param
 from .....views.zero import TILED, Zero, at_boundary, is_complete, reduces_in_hooks, replicas_of
 from ...passes.record import OF_OPTIMIZER
 from ..gradients import Send, give_zero_gradient, open_buckets
 from . import PATCH
-from .departures import Departures
+from .fixed_order import FixedOrder
 from .prospects import Prospects
 from .several_engines import LINE, will_get_gradient
 
@@ -31,7 +32,7 @@ _ABSENT = 2**62
 _PORTIONS = 32  # gradients wait to be agreed on until they are this part of the model, or fill a bucket
 
 
-def _fill_bucket(optimizer: Zero, param: torch.Tensor, group: int) -> None:
+def _fill_bucket(optimizer: Zero, param: Param, group: int) -> None:
     optimizer.reduce_independent_p_g_buckets_and_remove_grads(param, group)
 
 
@@ -48,7 +49,7 @@ class BucketOrder:
         self._peers = HostGroup(optimizer.dp_process_group, self._device)  # most jobs never need the hosts' sockets
         self._rank = dist.get_rank(optimizer.dp_process_group)
         self._is_first_pass = True
-        self._fixed: Departures | None = None  # set while the order is fixed
+        self._fixed: FixedOrder | None = None  # set while the order is fixed
         self._last: AbstractSet[int] = frozenset()  # held back by another patch, until this optimizer's pass ends
         self._passes, self._prospects = OF_OPTIMIZER.of(optimizer), Prospects()
         self.forget_pass()
@@ -70,7 +71,7 @@ class BucketOrder:
         self.new: dict[int, None] = {}  # those of them that have no place in the order, in sequence
         self.new_elements = 0
 
-    def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+    def receive(self, send: Send, optimizer: Zero, param: Param, i: int) -> None:
         running, number = self._passes.running, optimizer.param_id[id(param)]
         if not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, i)
@@ -165,7 +166,7 @@ class BucketOrder:
             if self._ranks_differ or len(self.order) < len(self.params):
                 self._unfix(optimizer)
             else:
-                self._fixed = Departures(optimizer)
+                self._fixed = FixedOrder(optimizer)
 
     def after_step(self, optimizer: Zero) -> None:
         if self._fixed is not None and self._fixed.have_all_left():

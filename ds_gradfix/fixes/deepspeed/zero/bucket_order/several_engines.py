@@ -11,6 +11,8 @@ from typing import Callable, Protocol
 
 import torch
 
+from .....views.graph import accumulator_of
+from .....views.parameter import Param
 from .....views.zero import Zero
 
 
@@ -73,11 +75,10 @@ class _Line:
         return [(order, optimizer) for order, held in self._members.items() if (optimizer := held()) is not None]
 
 
-def will_get_gradient(param: torch.Tensor) -> bool:
+def will_get_gradient(param: Param) -> bool:
     """In the running pass, which may be for some `inputs` only."""
-    with torch.enable_grad():
-        view = param.view_as(param).grad_fn
-    return view is not None and torch._C._will_engine_execute_node(view.next_functions[0][0])
+    node = accumulator_of(param)
+    return node is not None and torch._C._will_engine_execute_node(node)
 
 
 LINE = _Line()

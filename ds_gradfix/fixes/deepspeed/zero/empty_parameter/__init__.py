@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from .....errors import GradfixError
 from .....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from .....views.engine import Engine
+from .....views.parameter import Param
 from ...muon.seams import ZERO_INIT
 from . import seams
-
-if TYPE_CHECKING:
-    import torch
 
 
 def _probe() -> None:
@@ -23,7 +21,7 @@ def _probe() -> None:
 
 
 @contextlib.contextmanager
-def _frozen(params: Iterable[torch.Tensor]) -> Iterator[None]:
+def _frozen(params: Iterable[Param]) -> Iterator[None]:
     """Not for good: scripts use an empty parameter to make a checkpoint's output need a gradient."""
     trainable = [param for param in params if param.requires_grad]
     for param in trainable:
@@ -84,4 +82,4 @@ PATCH = Patch(
         Handler(seams.LIST_FROZEN, _list_with_the_frozen),
     ),
 )
-_LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, lambda wrapper: [])
+_LEFT_OUT: Field[list[Param]] = Field(PATCH.id, lambda wrapper: [])

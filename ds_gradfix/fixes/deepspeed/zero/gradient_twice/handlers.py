@@ -10,12 +10,11 @@ import collections
 import functools
 from typing import Any, Callable
 
-import torch
-
 from .....errors import GradfixError
 from .....registry import Field, Original
 from .....views.compiler import never_compiled
 from .....views.engine import Engine
+from .....views.parameter import Param
 from .....views.stage3 import Stage3, bucket_to_reduce
 from .....views.zero import TILED, Zero, at_boundary, is_complete, uses_muon
 from ...engine.lifetime import HANDSHAKE
@@ -47,7 +46,7 @@ class _Repeats:
         self.set_aside: dict[int, Any] = {}  # gradients that belong to DeepSpeed, while autograd writes another
 
     @never_compiled  # DeepSpeed's reduction may not compile once it has met buckets of several shapes
-    def receive(self, send: Send, optimizer: Zero, param: torch.Tensor, i: int) -> None:
+    def receive(self, send: Send, optimizer: Zero, param: Param, i: int) -> None:
         number, group, running = optimizer.param_id[id(param)], i, self._passes.running
         is_plain = not (optimizer.use_grad_accum_attribute or param.grad is None or TILED in param.__dict__)
         if self.sending or not (optimizer.partition_gradients or at_boundary(optimizer)):
@@ -80,12 +79,12 @@ class _Repeats:
                 self.hooks.append(param.register_hook(functools.partial(self._protect, number, param)))
             send(optimizer, param, group)
 
-    def _protect(self, number: int, param: torch.Tensor, incoming: Any) -> None:
+    def _protect(self, number: int, param: Param, incoming: Any) -> None:
         """Runs before autograd adds to `param.grad`, which by now may be a bucket in flight or a reduced gradient."""
         self.set_aside.setdefault(number, param.grad)
         param.grad = None
 
-    def _take_late(self, number: int, param: torch.Tensor, group: int) -> None:
+    def _take_late(self, number: int, param: Param, group: int) -> None:
         late, param.grad = param.grad, self.set_aside.pop(number)
         if late is not None:
             PATCH.acted()

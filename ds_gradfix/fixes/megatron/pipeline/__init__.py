@@ -1,0 +1,1 @@
+"""The pipeline schedules, and embeddings that are tied across stages."""

@@ -1,0 +1,1 @@
+"""The reduction of gradients and the gathering of weights among ranks."""
