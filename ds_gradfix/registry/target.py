@@ -84,9 +84,9 @@ class Target:
         """For handlers: whether the code used the word when a probe last read it."""
         return word in shape.words_of(self._as_probed or self.own_code())
 
-    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """For handlers: the arguments of a call, where their positions differ between releases."""
-        return dict(zip(shape.parameters_of(self._as_probed or self.own_code()), args), **kwargs)
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any], after: int = 0) -> dict[str, Any]:
+        """For handlers: a call's arguments, whose positions differ between releases. `args` lack the first `after`."""
+        return dict(zip(shape.parameters_of(self._as_probed or self.own_code())[after:], args), **kwargs)
 
     def try_on(self, **attributes: Any) -> Callable[..., Any]:
         """The framework's own method, bound to a stand-in for its object, to try it on a tiny input."""

@@ -10,7 +10,7 @@ from support import require
 
 from ds_gradfix import fixes
 from ds_gradfix.activation import REGISTRY
-from ds_gradfix.registry import Seam
+from ds_gradfix.registry import Conflict, Seam
 from ds_gradfix.registry.chains import declared_handlers
 from ds_gradfix.registry.events import by_event
 from ds_gradfix.registry.lazy import loaded
@@ -59,6 +59,13 @@ def shortest_and_longest_call(function):
     return [[None] * sum(each.default is each.empty for each in positional), [None] * len(positional)]
 
 
+def calls_of(seam):
+    try:
+        return shortest_and_longest_call(seam.own_code()[-1])
+    except Conflict:  # it is written in C++
+        return []
+
+
 @pytest.mark.parametrize(("framework", "patch"), REGISTRY.all_patches(), ids=[patch.id for patch in PATCHES])
 def test_handlers_and_listeners_exist_and_take_what_they_are_given(framework, patch):
     """mypy sees neither a function that is named lazily, nor upstream's signatures."""
@@ -71,5 +78,5 @@ def test_handlers_and_listeners_exist_and_take_what_they_are_given(framework, pa
         if handler.per_object:
             signature.bind("original", "holder")
         elif is_for_this_release and (handler.needed is None or handler.needed()):
-            for arguments in shortest_and_longest_call(handler.seam.own_code()[-1]):
+            for arguments in calls_of(handler.seam):
                 signature.bind("original", *arguments)

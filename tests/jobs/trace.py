@@ -28,6 +28,8 @@ _COLLECTIVES = [
     "all_to_all_single",
 ]
 _ACTS_BY_CHANCE = "zero-stage3-gather-wait"
+# Which rank speaks first is a matter of timing, and each names its own parameters. Paths differ between runs.
+_BY_CHANCE = re.compile(r"[Rr]ank \d+|/\S+|(?<=has written to ).*|(?<= gathers ).*")
 
 
 def _noting(calls, name, function):
@@ -53,17 +55,16 @@ def _run(job, folder):
 
 
 def trace_of(job):
-    """Which rank fails first, or logs a line, is left out, since that is a matter of timing."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             results = on_ranks(DEEPSPEED, lambda device: _run(job, folder), job.config.ranks)
         except (RanksCrashed, RanksHung) as failure:
-            return {"error": re.sub(r"[Rr]ank \d+|/\S+", "_", str(failure))}
+            return {"error": _BY_CHANCE.sub("_", str(failure))}
     wrong, weights, collectives, logs, acted = map(list, zip(*results))
     return {
         "wrong": wrong,
         "weights": weights,
         "collectives": collectives,
-        "log": sorted(line for log in logs for line in log),
+        "log": sorted(_BY_CHANCE.sub("_", line) for log in logs for line in log),
         "acted": [[name for name in names if name != _ACTS_BY_CHANCE] for names in acted],
     }

@@ -7,7 +7,7 @@ import sys
 from toy_framework import SOURCE, STEP, patch, registry_of, states, times_ten, turn_off, without
 
 from ds_gradfix import State
-from ds_gradfix.registry import Field, Handler, Seam, Selection, Shared
+from ds_gradfix.registry import Field, Handler, Seam, Selection, Shared, event
 from ds_gradfix.registry.records import drop_record
 
 
@@ -188,3 +188,24 @@ def test_a_pickle_of_an_object_holds_nothing_of_ours(toy):
     field.of(engine)
     assert b"ds_gradfix" not in pickle.dumps(engine)
     assert field.of(pickle.loads(pickle.dumps(engine))) is not field.of(engine)
+
+
+def test_an_event_calls_the_applied_patches_that_it_concerns_in_its_order(toy):
+    @event(STEP, order=("second", "first", "picky", "unneeded"))
+    def stepping(engine, /):
+        """Before a step."""
+
+    def listening(name, **options):
+        return patch(name, handlers=(), listeners=(stepping.calls(lambda engine: name, **options),))
+
+    def heard(engine):
+        return [listen(engine) for listen in stepping.of(engine)]
+
+    picky = listening("picky", concerns=lambda engine: isinstance(engine, toy.Child))
+    registry = registry_of(listening("first"), listening("second"), picky, listening("unneeded", needed=lambda: False))
+    engine, child = toy.Engine(), toy.Child()
+    assert (heard(engine), heard(child)) == (["second", "first"], ["second", "first", "picky"])
+    without(registry, "second")
+    assert heard(engine) == ["first"]
+    turn_off(registry)
+    assert heard(engine) == heard(child) == []

@@ -19,7 +19,8 @@ def _probe() -> None:
     seams.LOAD_MODEL.expect(starts_with=["self", "load_dir", "tag"], takes=["load_optimizer_states"])
 
 
-def _load_partitions(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
+def _load_partitions(original: Original, engine: SavedEngine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+    options = seams.LOAD_MODEL.by_name(args, kwargs, after=3)
     is_partitioned = as_bf16_optimizer(engine.optimizer) is not None and loads_bf16_without_zero(engine)
     if not is_partitioned or not restores_optimizer(options):
         return original(engine, folder, tag, **options)

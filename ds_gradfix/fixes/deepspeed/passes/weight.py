@@ -33,8 +33,7 @@ class Weight:
     def options(self) -> dict[str, Any]:
         """The arguments after the loss, whose positions differ between releases."""
         if self._args:
-            named = seams.BACKWARD.by_name((None, None, *self._args), self._kwargs)
-            self._args, self._kwargs = (), dict(list(named.items())[2:])
+            self._args, self._kwargs = (), seams.BACKWARD.by_name(self._args, self._kwargs, after=2)
         return self._kwargs
 
     def asks_for_division(self) -> bool:

@@ -48,20 +48,22 @@ def test_a_plain_zero2_step_enters_few_handlers_and_frames():
         entered, frames = set(), []
 
         def note(frame, event, argument):
-            if event == "call" and frame.f_code in codes:
+            # `receive` is what a handler that is made for each optimizer calls.
+            if event == "call" and (frame.f_code in codes or frame.f_code.co_name == "receive"):
                 entered.add(frame.f_code)
             if event == "call" and frame.f_code is seams.AUTOGRAD_BACKWARD.own_code()[-1].__code__:
                 stack = (each.f_globals["__name__"] for each, _ in traceback.walk_stack(frame))
                 frames.extend(name for name in stack if name.startswith(("ds_gradfix.fixes", "ds_gradfix.registry")))
 
-        sys.setprofile(note)  # in the first step a handler for each parameter is made, and so counts too
-        engine.backward(loss_of(engine))
-        engine.step()
+        for profile in (None, note):  # the ranks agree on their order in the first step
+            sys.setprofile(profile)
+            engine.backward(loss_of(engine))
+            engine.step()
         sys.setprofile(None)
-        return len(entered), len(frames)
+        return sorted(code.co_name for code in entered), frames
 
     for handlers, frames in on_ranks(DEEPSPEED, work, 2):
-        assert 0 < handlers <= 25 and 0 < frames <= 6
+        assert 0 < len(handlers) <= 25 and 0 < len(frames) <= 6, (handlers, frames)
 
 
 def test_the_record_says_whose_pass_it_is_and_where():

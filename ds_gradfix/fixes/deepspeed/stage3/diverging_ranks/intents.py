@@ -48,32 +48,32 @@ class Intent(NamedTuple):
         return _WORDS[Kind(self.kind)].format(names=named, optimizer=self.optimizer, detail=self.detail).strip()
 
 
-class Decision(NamedTuple):
+class Ruling(NamedTuple):
     """Every rank takes part in `service`, if there is one. Then the ranks in `done` stop waiting."""
 
     service: Intent | None
     done: Sequence[int] = ()
 
 
-def decide(everyone: Sequence[Intent]) -> Decision | None:
+def decide(everyone: Sequence[Intent]) -> Ruling | None:
     """The same on every rank. None if no rank can go on."""
 
     def ranks_at(*kinds: Kind) -> list[int]:
         return [rank for rank, intent in enumerate(everyone) if intent.kind in kinds]
 
     if gathering := ranks_at(*GATHERS):
-        return Decision(min((everyone[rank] for rank in gathering), key=_progress))
+        return Ruling(min((everyone[rank] for rank in gathering), key=_progress))
     if reducing := ranks_at(Kind.REDUCE):
         first = everyone[reducing[0]]._replace(ids=())
         together = [rank for rank in reducing if everyone[rank]._replace(ids=()) == first]
         union = sorted({number for rank in together for number in everyone[rank].ids})
-        return Decision(first._replace(ids=union), together)
+        return Ruling(first._replace(ids=union), together)
     if ranks_at(Kind.MODEL_COLLECTIVE):  # a rank that has got past it would pair it with a later one
         return None
     if behind := ranks_at(Kind.END_OF_PASS) or ranks_at(Kind.CLEAR):
-        return Decision(None, behind)
+        return Ruling(None, behind)
     if all(intent.kind == Kind.STEP and intent.optimizer == everyone[0].optimizer for intent in everyone):
-        return Decision(None, range(len(everyone)))
+        return Ruling(None, range(len(everyone)))
     return None
 
 
