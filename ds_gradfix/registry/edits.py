@@ -21,8 +21,7 @@ def search_for(functions: Iterable[Any]) -> Search:
 
 
 class Edits:
-    def __init__(self, applied: Callable[[], list[str]] = list) -> None:
-        self.applied = applied  # gives the ids of the framework's patches that are in place at the time of the call
+    def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
 
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:

@@ -59,7 +59,7 @@ class Installation:
             event.change_to([listener for _, listener in entries])
 
     def _install(self, patch: Patch) -> Recognition | None:
-        edits = Edits(lambda: list(self._edits))
+        edits = Edits()
         try:
             if patch.install is not None:
                 patch.install(edits)

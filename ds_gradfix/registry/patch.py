@@ -32,11 +32,10 @@ class Shared(NamedTuple):
 class Patch(NamedTuple):
     id: str
     fault: str  # what goes wrong without the patch, in one line
-    affected: str  # `packaging` specifiers, with `||` between alternatives; empty for every release
+    affected: str  # `packaging` specifiers, with `||` between alternatives and any `<` last; empty for all
     install: Callable[[Edits], None] | None = None  # for what no handler can do, such as changing a constant
     silent: bool = False  # without the patch a job can finish with wrong weights and no error
     changes_numbers: str = ""  # how the results of a job that ran before will differ
-    fixed_in: str = ""  # the first upstream release from which the patch is never needed
     upstream: tuple[str, ...] = ()  # links to reports
     requires: tuple[str, ...] = ()  # patches of the same framework that this one is unsafe or useless without
     default: bool = True
@@ -51,6 +50,11 @@ class Patch(NamedTuple):
     mends: bool = True  # False for one that only saves time or memory or, with `silent`, only warns
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
     replaces: tuple[str, ...] = ()  # patches of the same framework that are not needed while this one is on
+
+    @property
+    def fixed_in(self) -> str:
+        """The first upstream release from which the patch is never needed, if there is one."""
+        return self.affected.rpartition("||")[2].partition("<")[2]
 
     @property
     def parts(self) -> tuple[Patch | Shared, ...]:

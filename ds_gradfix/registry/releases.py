@@ -78,14 +78,7 @@ def why_unaffected(framework: Framework, patch: Patch) -> str:
 
 def is_past(patch: Patch, version: str | None) -> bool:
     """Whether the version comes after the patch's range. A checkout can have such a number and still lack the fix."""
-    if not patch.fixed_in or may_hold(patch.affected, version):
-        return False
-    return may_hold(f">={_last_bound(patch.affected)}", version)
-
-
-@functools.lru_cache(maxsize=None)
-def _last_bound(releases: str) -> Version:
-    return max(Version(each.version) for part in releases.split("||") for each in SpecifierSet(part))
+    return bool(patch.fixed_in) and not may_hold(f"<{patch.fixed_in}", version)
 
 
 def is_too_old(framework: Framework, version: str | None) -> bool:

@@ -85,7 +85,7 @@ def test_a_fork_is_unrecognised_and_an_error_when_strict(module):
 def test_a_number_clears_a_published_release_but_not_a_checkout(install, source, version, published_as, state):
     install(f"{source}__version__ = {version!r}", published_as)
     __import__("toy")
-    assert states(registry_of(patch(affected=">=1,<2", fixed_in="2.0", probe=probe))) == [state]
+    assert states(registry_of(patch(affected=">=1,<2", probe=probe))) == [state]
 
 
 def test_the_metadata_of_another_copy_does_not_count(install):

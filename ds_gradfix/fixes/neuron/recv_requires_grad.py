@@ -35,7 +35,6 @@ PATCH = Patch(
     id="neuron-recv-requires-grad",
     fault="a tensor received from the previous stage loses requires_grad, so backward crashes",
     affected="<0.7.0",
-    fixed_in="0.7.0",
     upstream=(
         "https://github.com/aws-neuron/neuronx-distributed/issues/19",
         "https://github.com/pytorch/xla/issues/6319",

@@ -33,7 +33,6 @@ PATCH = Patch(
     id="neuron-single-output",
     fault="a stage with one output waits for the gradient of its first element only, and crashes or hangs",
     affected="<0.7.0",
-    fixed_in="0.7.0",
     only_if="the model is a pipeline, and a stage sends nothing but one tensor or one layer's tuple of tensors",
     probe=_probe,
     handlers=(Handler(seams.FORWARD, _run_stage),),

@@ -44,7 +44,6 @@ PATCH = Patch(
     id="zero-autocast-buckets",
     fault="ZeRO-1/2 crashes on a full bucket or a large parameter if gradients are sent in another dtype than theirs",
     affected=">=0.17.2,<0.18.2",
-    fixed_in="0.18.2",
     upstream=(
         "https://github.com/deepspeedai/DeepSpeed/issues/7607",
         "https://github.com/deepspeedai/DeepSpeed/issues/7653",

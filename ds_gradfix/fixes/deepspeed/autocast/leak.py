@@ -41,7 +41,6 @@ PATCH = Patch(
     id="zero-autocast-leak",
     fault="one engine's torch_autocast gives the ZeRO optimizers of all others its GradScaler and its bucket dtypes",
     affected=">=0.17.2,<0.20.3",
-    fixed_in="0.20.3",
     silent=True,
     changes_numbers="an engine without torch_autocast ignores another engine's",
     configs=({"zero_stage": (1, 2, 3)}, {"autocast": ("fp16", "bf16")}),

@@ -52,7 +52,6 @@ PATCH = Patch(
     id="engine-autocast-loss-scale",
     fault="fp16 torch_autocast without ZeRO has no loss scale, so small gradients are lost and an overflow is applied",
     affected=">=0.17.2,<0.18.0",
-    fixed_in="0.18.0",
     silent=True,
     changes_numbers="fp16 torch_autocast without ZeRO gets a dynamic loss scale, and skips the steps that overflow",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7619",),

@@ -28,7 +28,6 @@ PATCH = Patch(
     id="engine-bf16-expert-refresh",
     fault="bf16 with experts crashes, or takes another rank's weights, when it loads weights alone",
     affected="<0.16.4",
-    fixed_in="0.16.4",
     silent=True,
     changes_numbers="with bf16 and experts, each rank's fp32 copy is refreshed from its own part of the weights",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7054",),

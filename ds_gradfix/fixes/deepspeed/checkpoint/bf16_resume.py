@@ -68,7 +68,6 @@ PATCH = Patch(
     id="engine-bf16-resume",
     fault="bf16 without ZeRO saves no optimizer state, and after a load goes back to the weights it had before",
     affected=">=0.17.6,<0.18.5",
-    fixed_in="0.18.5",
     silent=True,
     changes_numbers="with bf16 and no ZeRO, training goes on from the weights and moments of a loaded checkpoint",
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),

@@ -33,7 +33,6 @@ PATCH = Patch(
     id="engine-expert-resume",
     fault="with experts and sequence parallelism, ZeRO refuses its own checkpoint for another world size",
     affected="<0.18.4",
-    fixed_in="0.18.4",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7732",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the model has experts, the job is sequence-parallel, and the script calls engine.load_checkpoint",

@@ -76,7 +76,6 @@ PATCH = Patch(
     id="zero-stage3-resume",
     fault="without optimizer state, ZeRO-3 loads the latest weights whatever the tag, or none at all",
     affected="<0.19.9",
-    fixed_in="0.19.9",
     silent=True,
     changes_numbers="ZeRO-3 now loads the weights of the checkpoint that was asked for",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8501",),

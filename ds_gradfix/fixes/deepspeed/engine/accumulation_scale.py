@@ -57,7 +57,6 @@ PATCH = Patch(
     id="engine-accumulation-scale",
     fault="engine.backward divides gradients by the accumulation steps twice or never, depending on the model's output",
     affected=">=0.18.3,<0.19.6",
-    fixed_in="0.19.6",
     silent=True,
     changes_numbers="gradients that were divided by the accumulation steps twice, or not at all, are divided once",
     upstream=(

@@ -22,7 +22,6 @@ PATCH = Patch(
     id="engine-no-sync-scale",
     fault="micro-batches inside no_sync are not divided by the accumulation steps, and so outweigh the last one",
     affected=">=0.16.0,<0.18.3",
-    fixed_in="0.18.3",
     silent=True,
     changes_numbers="micro-batches inside no_sync are divided by the accumulation steps, as the others are",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6675",),

@@ -34,7 +34,6 @@ PATCH = Patch(
     id="zero-expert-average",
     fault="under ZeRO-1/2 the experts' gradients are ep_size times too large",
     affected="<0.15.4",
-    fixed_in="0.15.4",
     silent=True,
     changes_numbers="the experts' gradients shrink by ep_size",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/6545",),

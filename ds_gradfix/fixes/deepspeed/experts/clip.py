@@ -38,7 +38,6 @@ PATCH = Patch(
     id="engine-expert-clip",
     fault="fp32 clipping without ZeRO averages the ranks' norms, each of which holds that rank's experts alone",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="fp32 clipping uses the norm of all experts, which is larger",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8476",),

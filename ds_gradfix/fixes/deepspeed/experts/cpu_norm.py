@@ -43,7 +43,6 @@ PATCH = Patch(
     id="engine-cpu-expert-norm",
     fault="on the CPU, the step of BF16_Optimizer or of the fused wrapper raises TypeError if the model has experts",
     affected="<0.19.2",
-    fixed_in="0.19.2",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0, 1)},),
     only_if="the job runs on the CPU, and the model has a deepspeed.moe layer",
     probe=_probe,

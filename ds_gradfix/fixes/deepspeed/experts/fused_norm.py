@@ -48,7 +48,6 @@ PATCH = Patch(
     id="engine-fused-expert-norm",
     fault="half precision with fused Adam and no ZeRO takes the experts' part of the norm from their weights",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="with fused Adam and no ZeRO, the norm holds the experts' gradients in place of their weights",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,), "clipping": (True,)},),

@@ -32,7 +32,6 @@ PATCH = Patch(
     id="engine-expert-tutel",
     fault="with Tutel and tensor parallelism, experts get pieces of several tokens' features for one token",
     affected="<0.19.4",
-    fixed_in="0.19.4",
     silent=True,
     changes_numbers="under tensor parallelism, tokens are dispatched without Tutel, whose buffer was cut wrongly",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8195",),

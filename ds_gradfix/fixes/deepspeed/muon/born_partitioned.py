@@ -48,7 +48,6 @@ PATCH = Patch(
     id="zero-stage3-muon-matrices",
     fault="a model built under zero.Init is trained by Adam alone, though the config asks for Muon",
     affected=">=0.18.9,<0.19.7",
-    fixed_in="0.19.7",
     silent=True,
     changes_numbers="the matrices of a model built under zero.Init are now trained by Muon, and not by Adam",
     configs=({"optimizer": ("muon",), "zero_stage": (3,)},),

@@ -57,7 +57,6 @@ PATCH = Patch(
     id="engine-muon-update",
     fault="without ZeRO, Muon is plain SGD",
     affected=">=0.17.6,<0.19.7",
-    fixed_in="0.19.7",
     silent=True,
     changes_numbers="Muon now keeps a momentum and orthogonalises it; it was plain SGD",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8442",),

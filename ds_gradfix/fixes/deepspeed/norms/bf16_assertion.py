@@ -46,7 +46,6 @@ PATCH = Patch(
     id="engine-bf16-norm-assertion",
     fault="BF16_Optimizer ends the job with a bare AssertionError if a step's gradients are zero or not finite",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5241",),
     configs=(

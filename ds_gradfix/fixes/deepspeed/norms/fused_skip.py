@@ -52,7 +52,6 @@ PATCH = Patch(
     id="engine-bf16-fused-skip",
     fault="bf16 with fused Adam and no ZeRO counts an overflowed step as skipped, and applies it with a norm of 1",
     affected=">=0.17.6,<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),

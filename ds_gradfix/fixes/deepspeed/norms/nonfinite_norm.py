@@ -149,7 +149,6 @@ PATCH = Patch(
     id="zero-nonfinite-norm",
     fault="ZeRO with bf16 or fp32 applies a gradient that is not finite, and reports a norm of 1 for each group",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8035",),

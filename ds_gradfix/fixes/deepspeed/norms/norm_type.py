@@ -33,7 +33,6 @@ PATCH = Patch(
     id="engine-clip-norm-type",
     fault="DeepSpeed's clip_grad_norm_ squares each parameter's norm whatever norm_type is",
     affected="<0.19.7",
-    fixed_in="0.19.7",
     silent=True,
     changes_numbers="clip_grad_norm_ returns, and clips by, the norm that norm_type names",
     only_if="the script calls deepspeed.runtime.utils.clip_grad_norm_ with a norm_type other than 2 or inf",

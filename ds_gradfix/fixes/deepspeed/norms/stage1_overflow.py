@@ -26,7 +26,6 @@ PATCH = Patch(
     id="zero-stage1-overflow",
     fault="ZeRO-1 ranks each test their own partition for overflow, so some skip a step that the others take",
     affected=">=0.17.1,<0.18.0",
-    fixed_in="0.18.0",
     silent=True,
     changes_numbers="with ZeRO-1, all ranks skip a step that overflows on any of them",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7568",),

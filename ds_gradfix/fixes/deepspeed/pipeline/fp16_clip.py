@@ -47,7 +47,6 @@ PATCH = Patch(
     id="pipeline-fp16-clip",
     fault="fp16 clipping without ZeRO counts a tied weight on each of its stages, and only one tensor-parallel shard",
     affected="<0.20.4",
-    fixed_in="0.20.4",
     silent=True,
     changes_numbers="half-precision clipping without ZeRO now counts tied weights once, and every shard",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,), "clipping": (True,)},),

@@ -32,7 +32,6 @@ PATCH = Patch(
     id="pipeline-fp32-sums",
     fault="with fp16, ZeRO-1 and grad_accum_dtype, only the last stage of a pipeline trains",
     affected="<0.16.5",
-    fixed_in="0.16.5",
     silent=True,
     changes_numbers="with fp16, ZeRO-1 and grad_accum_dtype, the earlier stages of a pipeline now train",
     configs=({"zero_stage": (1,), "precision": ("fp16",), "fp32_sums": (True,)},),

@@ -25,7 +25,6 @@ PATCH = Patch(
     id="pipeline-gas-average",
     fault="a pipeline sums its gradients over micro-batches instead of averaging them",
     affected=">=0.16.0,<0.18.3",
-    fixed_in="0.18.3",
     silent=True,
     changes_numbers="pipeline gradients are now smaller by a factor of gradient_accumulation_steps",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7773",),

@@ -44,3 +44,9 @@ CLIP = Seam(
     order=("engine-sparse-clip", "engine-expert-clip", "engine-clip-norm-type", "pipeline-clip-norm"),
     via=("deepspeed.runtime.engine:DeepSpeedEngine.clip_fp32_gradients",),
 )
+PRINT_INTERVAL = Seam(f"{PIPELINE}.steps_per_print", aliased=False)
+_MODULE = "deepspeed.runtime.pipe.module:PipelineModule"
+CONNECT_TIED = Seam(f"{_MODULE}._index_tied_modules")
+BROADCAST_TIED = Seam(f"{_MODULE}._synchronize_tied_weights")
+LIST_TIED = Seam(f"{_MODULE}.get_tied_weights_and_groups")
+SUM_TIED = Seam(f"{_MODULE}.allreduce_tied_weight_gradients")

@@ -39,7 +39,6 @@ PATCH = Patch(
     id="engine-bf16-reduce-order",
     fault="bf16 with grad_accum_dtype reduces before it adds the last micro-batch, which other ranks never see",
     affected=">=0.18.3,<0.19.0",
-    fixed_in="0.19.0",
     silent=True,
     changes_numbers="with bf16 and grad_accum_dtype, each step's last micro-batch is averaged over the ranks too",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7985",),

@@ -63,7 +63,6 @@ PATCH = Patch(
     id="engine-bf16-repeated-gradient",
     fault="with bf16's immediate_grad_update, a gradient is counted again when another reentrant checkpoint adds to it",
     affected=">=0.15.2,<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="a parameter that several reentrant checkpoints use gets each of their gradients once",
     configs=({"precision": ("bf16",), "zero_stage": (0, 1), "offload": (False,)},),

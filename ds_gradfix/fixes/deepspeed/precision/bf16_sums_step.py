@@ -41,7 +41,6 @@ PATCH = Patch(
     id="engine-bf16-sums-step",
     fault='a bf16 pipeline without ZeRO never updates its weights if grad_accum_dtype is "bf16"',
     affected="<0.15.1",
-    fixed_in="0.15.1",
     silent=True,
     changes_numbers="a bf16 pipeline that sums in bf16 trains",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6485",),

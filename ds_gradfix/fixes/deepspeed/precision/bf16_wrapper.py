@@ -44,7 +44,6 @@ PATCH = Patch(
     id="engine-bf16-wrapper",
     fault="bf16 with grad_accum_dtype or a pipeline gets the fp16 wrapper, which sums in bf16 and partitions nothing",
     affected=">=0.17.6,<0.18.5",
-    fixed_in="0.18.5",
     install=_install,
     silent=True,
     changes_numbers="bf16 with grad_accum_dtype really sums in fp32; its checkpoints hold BF16_Optimizer's state",

@@ -31,7 +31,6 @@ PATCH = Patch(
     id="engine-bf16-zero-grad",
     fault="bf16 without ZeRO never clears gradients, so each step applies the sum of all so far",
     affected=">=0.17.6,<0.18.6",
-    fixed_in="0.18.6",
     silent=True,
     changes_numbers="with bf16 and no ZeRO, a step applies only its own gradients",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7837",),

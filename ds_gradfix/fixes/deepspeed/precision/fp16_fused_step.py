@@ -54,7 +54,6 @@ PATCH = Patch(
     id="engine-fp16-fused-step",
     fault="fp16 without ZeRO never updates the weights when the optimizer is DeepSpeed's fused Adam",
     affected=">=0.17.6,<0.18.2",
-    fixed_in="0.18.2",
     silent=True,
     changes_numbers="with fp16, fused Adam and no ZeRO, the model trains",
     configs=({"precision": ("fp16",), "zero_stage": (0,)},),

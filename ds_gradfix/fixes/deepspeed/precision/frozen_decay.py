@@ -68,7 +68,6 @@ PATCH = Patch(
     id="engine-frozen-decay",
     fault="half precision without ZeRO applies weight decay to the frozen parameters that the optimizer was given",
     affected="<0.19.1",
-    fixed_in="0.19.1",
     silent=True,
     changes_numbers="with half precision and no ZeRO, weight decay leaves frozen parameters alone",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8029",),

@@ -73,7 +73,6 @@ PATCH = Patch(
     id="sequence-tile-gradients",
     fault="TiledMLP and sequence_tiled_compute give wrong gradients for a batch over 1, or for a mean",
     affected=">=0.17.0,<0.17.4",
-    fixed_in="0.17.4",
     silent=True,
     changes_numbers="each tile of a sequence gets its own part of the gradient",
     upstream=(

@@ -33,7 +33,6 @@ PATCH = Patch(
     id="zero-stage3-bucket-count",
     fault="ZeRO-3 without reduce_scatter reduces the first gradients of the job again until its bucket is full",
     affected=">=0.17.2,<0.17.3",
-    fixed_in="0.17.3",
     silent=True,
     changes_numbers="with ZeRO-3 and no reduce_scatter, each reduction reads the gradients that were just stored",
     configs=({"zero_stage": (3,), "reduce_scatter": (False,), "contiguous_gradients": (True,)},),

@@ -41,7 +41,6 @@ PATCH = Patch(
     id=_HAS_SEVERAL_GROUPS.owner_id,
     fault="ZeRO-3 ranks start the gathers of different process groups in different orders, which can hang NCCL",
     affected=">=0.19.3,<0.19.9",
-    fixed_in="0.19.9",
     configs=({"zero_stage": (3,)},),
     only_if="the parameters are sharded over several process groups, as experts are under AutoEP",
     protocol=1,

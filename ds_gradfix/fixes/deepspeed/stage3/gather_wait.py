@@ -64,7 +64,6 @@ PATCH = Patch(
     id="zero-stage3-gather-wait",
     fault="on gloo, ZeRO-3 can read gathered parameters before they have arrived",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     configs=({"zero_stage": (3,)},),
     only_if="the job trains on the CPU, on several ranks",

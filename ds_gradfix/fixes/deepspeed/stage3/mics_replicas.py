@@ -35,7 +35,6 @@ PATCH = Patch(
     id="zero-stage3-mics-replicas",
     fault="MiCS with several replicas divides gradients among all ranks, and hangs in the first step",
     affected=">=0.19.3,<0.19.7",
-    fixed_in="0.19.7",
     configs=({"zero_stage": (3,), "mics": (True,)},),
     only_if="the job has more ranks than mics_shard_size",
     protocol=1,

@@ -59,3 +59,11 @@ STEP = Seam(
     order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
 END_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__exit__")
+HOOK_MODULE = Seam("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload._register_deepspeed_module")
+INIT_CONTEXT = "deepspeed.runtime.zero.partition_parameters:Init"
+BEFORE_GATHER = Seam(f"{INIT_CONTEXT}._ensure_availability_of_partitioned_params")
+WAIT_FOR_FETCH = Seam("deepspeed.runtime.zero.partition_parameters:AllReduceCoalescedHandle.wait", aliased=False)
+_COALESCED = "deepspeed.runtime.comm.coalesced_collectives"
+REDUCE_QUANTIZED = Seam(f"{_COALESCED}:all_to_all_quant_reduce")
+REDUCE_QUANTIZED_WITH_FEEDBACK = Seam(f"{_COALESCED}:all_to_all_loco_quant_reduce", optional=True)
+AUTOGRAD_GRAD = Seam("torch.autograd:grad")

@@ -104,7 +104,6 @@ PATCH = Patch(
     id="zero-stage3-sums",
     fault="with ZeRO-3, a parameter that a micro-batch does not use gets an old gradient",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="with ZeRO-3, an unused parameter no longer gets an earlier step's gradient",
     configs=({"zero_stage": (3,)},),

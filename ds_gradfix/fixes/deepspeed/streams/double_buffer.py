@@ -41,7 +41,6 @@ PATCH = Patch(
     id="zero-overlap-double-buffer",
     fault="with overlap_comm, ZeRO-1/2 writes gradients into the buffer that is being reduced",
     affected=">=0.17.2,<0.17.5",
-    fixed_in="0.17.5",
     silent=True,
     upstream=(
         "https://github.com/deepspeedai/DeepSpeed/pull/7371",

@@ -32,7 +32,6 @@ PATCH = Patch(
     id="zero-overlap-large-gradient",
     fault="with overlap_comm, ZeRO-1/2 frees a gradient that is larger than a bucket while it is being reduced",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7965",),
     configs=({"zero_stage": (1, 2)},),

@@ -36,7 +36,6 @@ PATCH = Patch(
     id="zero-stage3-hook-stream",
     fault="ZeRO-3 reads a gradient before the stream that computes it has finished",
     affected=">=0.16.3,<0.18.8",
-    fixed_in="0.18.8",
     silent=True,
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7898",),
     configs=({"zero_stage": (3,)},),

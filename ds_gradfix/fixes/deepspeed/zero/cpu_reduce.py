@@ -48,7 +48,6 @@ PATCH = Patch(
     id="zero-cpu-reduce",
     fault="on the CPU, ZeRO-1/2 without contiguous_gradients never reduces the gradients",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="on the CPU, ZeRO-1/2 without contiguous_gradients now averages over the ranks",
     configs=({"zero_stage": (1, 2), "offload": (False,)},),

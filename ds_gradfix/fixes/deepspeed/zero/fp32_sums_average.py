@@ -45,7 +45,6 @@ PATCH = Patch(
     id="zero-fp32-sums-average",
     fault="ZeRO-1 with half precision and grad_accum_dtype discards the average over the ranks",
     affected="<0.19.8",
-    fixed_in="0.19.8",
     silent=True,
     changes_numbers="with ZeRO-1 and grad_accum_dtype, each weight now learns from every rank's data",
     configs=(

@@ -78,7 +78,6 @@ PATCH = Patch(
     id="zero-joint-backward",
     fault="ZeRO crashes, or steps on some of the gradients, after a loss.backward() through one or several engines",
     affected="<0.18.3",
-    fixed_in="0.18.3",
     silent=True,
     changes_numbers="a backward pass that the engine did not run is reduced before the step",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7018",),

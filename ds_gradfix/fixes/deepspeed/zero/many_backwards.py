@@ -119,7 +119,6 @@ PATCH = Patch(
     id="zero-many-backwards",
     fault="ZeRO-1/2 keeps only the last of several backward calls that come before one step",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="with ZeRO-1/2, several backward calls before one step now all count",
     requires=("zero-accumulation", "zero-offload-unused"),

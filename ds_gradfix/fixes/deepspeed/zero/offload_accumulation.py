@@ -51,7 +51,6 @@ PATCH = Patch(
     id="zero-offload-accumulation",
     fault="ZeRO-2 with optimizer offload keeps only the first and last micro-batch of each step",
     affected=">=0.15.2,<0.19.0",
-    fixed_in="0.19.0",
     silent=True,
     changes_numbers="with ZeRO-2, offload and three or more accumulation steps, every micro-batch now counts",
     upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7967",),

@@ -78,7 +78,6 @@ PATCH = Patch(
     id="zero-offload-unused",
     fault="with ZeRO-1/2 and optimizer offload, a parameter that a micro-batch does not use gets an old gradient",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="with ZeRO-1/2 and offload, an unused parameter no longer gets an earlier step's gradient",
     requires=("zero-offload-accumulation",),

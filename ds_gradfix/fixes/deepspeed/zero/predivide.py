@@ -38,7 +38,6 @@ PATCH = Patch(
     id="zero-predivide",
     fault="ZeRO does not undo a gradient_predivide_factor that equals the number of ranks",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="gradients grow back to the size that they have with any other gradient_predivide_factor",
     configs=({"zero_stage": (1, 2, 3), "predivide": (True,), "prescale": (False,)},),

@@ -1,6 +1,7 @@
 """The functions of ZeRO stages 1 and 2 that patches handle. Each order is outermost first."""
 
 from ....registry import Seam
+from ..engine.seams import ENGINE
 
 _MODULE = "deepspeed.runtime.zero.stage_1_and_2"
 OPTIMIZER = f"{_MODULE}:DeepSpeedZeroOptimizer"
@@ -44,3 +45,7 @@ STEP = Seam(
         "zero-nonfinite-norm",
     ),
 )
+BF16_INIT = Seam("deepspeed.runtime.bf16_optimizer:BF16_Optimizer.__init__")
+LIST_FROZEN = Seam(f"{ENGINE}._get_zero_frozen_param_attributes")
+FLATTEN = Seam(f"{OPTIMIZER}.flatten_dense_tensors_aligned")
+COUNT_USED = Seam("deepspeed.runtime.utils:count_used_parameters_in_backward")

@@ -48,8 +48,7 @@ def _weigh_by_tokens(original: Original, ctx: Any, grad_output: Any) -> Any:
 PATCH = Patch(
     id="megatron-indexer-loss-scale",
     fault="the loss of sparse attention's indexer is summed over micro-batches, and misses the loss scale",
-    affected=">=0.16,<0.19",
-    fixed_in="0.19.0",
+    affected=">=0.16,<0.19.0",
     silent=True,
     changes_numbers="the indexer's loss is now averaged and scaled as the main loss is",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4070",),

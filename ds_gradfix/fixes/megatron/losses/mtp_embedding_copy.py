@@ -29,8 +29,7 @@ def _mark_the_copy(original: Original, model: Any, *args: Any, **kwargs: Any) ->
 PATCH = Patch(
     id="megatron-mtp-embedding-copy",
     fault="under Muon or decoupled_lr, multi-token prediction's copy of the embedding drifts from the first stage's",
-    affected=">=0.12,<0.18",
-    fixed_in="0.18.0",
+    affected=">=0.12,<0.18.0",
     silent=True,
     changes_numbers="both copies of the word embedding now get the same optimizer and learning rate",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5034",),

@@ -22,8 +22,7 @@ def _count_at_least_one(original: Original, *args: Any, **kwargs: Any) -> Any:
 PATCH: Patch = Patch(
     id="megatron-mtp-no-tokens",
     fault="multi-token prediction turns every gradient into NaN when a micro-batch is fully masked",
-    affected=">=0.12,<0.17",
-    fixed_in="0.17.0",
+    affected=">=0.12,<0.17.0",
     silent=True,
     changes_numbers="a fully masked micro-batch now adds nothing to multi-token prediction's gradients",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/3396",),

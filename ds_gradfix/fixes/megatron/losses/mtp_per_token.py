@@ -51,8 +51,7 @@ def _keep_the_total(original: Original, tensor: torch.Tensor, *args: Any, **kwar
 PATCH: Patch = Patch(
     id="megatron-mtp-per-token",
     fault="with a per-token loss, multi-token prediction is under-weighted by the share of tokens that it shifts out",
-    affected=">=0.12,<0.17",
-    fixed_in="0.17.0",
+    affected=">=0.12,<0.17.0",
     silent=True,
     changes_numbers="multi-token prediction's per-token loss grows by the share of tokens that it shifts out",
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/2417", "https://github.com/NVIDIA/Megatron-LM/pull/3159"),

@@ -37,8 +37,7 @@ def _guard_the_division(seam: Seam, original: Original, *args: Any, **kwargs: An
 PATCH: Patch = Patch(
     id="megatron-no-tokens",
     fault="a fully masked micro-batch turns every gradient into NaN",
-    affected="<0.15",
-    fixed_in="0.15.0",
+    affected="<0.15.0",
     silent=True,
     changes_numbers="a fully masked micro-batch now adds nothing to the gradients",
     configs=({"per_token_loss": (False,)},),

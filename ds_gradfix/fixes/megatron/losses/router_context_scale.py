@@ -24,8 +24,7 @@ def _factor(config: ModelConfig) -> int:
 PATCH: Patch = Patch(
     id="megatron-router-context-scale",
     fault="the routers' losses are too small by the context-parallel size",
-    affected="<0.16",
-    fixed_in="0.16.0",
+    affected="<0.16.0",
     silent=True,
     changes_numbers="the routers' losses grow by the context-parallel size",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/2237",),

@@ -32,8 +32,7 @@ _LOSS = {"per_token_loss": (True,), "router_loss": (True,)}
 PATCH: Patch = Patch(
     id="megatron-router-per-token",
     fault="with a per-token loss, the routers' losses are too small by the tensor- times the context-parallel size",
-    affected=">=0.12,<0.19",
-    fixed_in="0.19.0",
+    affected=">=0.12,<0.19.0",
     silent=True,
     changes_numbers="with a per-token loss, the routers' losses grow by the tensor- times the context-parallel size",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5047",),

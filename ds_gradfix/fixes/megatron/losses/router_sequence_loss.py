@@ -41,8 +41,7 @@ def _weigh_by_sequences(original: Original, router: Any, *args: Any, **kwargs: A
 PATCH = Patch(
     id="megatron-router-sequence-loss",
     fault="with a per-token loss, the routers' sequence-level loss is too small by the micro-batch size",
-    affected=">=0.16,<0.19",
-    fixed_in="0.19.0",
+    affected=">=0.16,<0.19.0",
     silent=True,
     changes_numbers="with a per-token loss, seq_aux_loss grows by the micro-batch size",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5798",),

@@ -35,8 +35,7 @@ def _mark_experts(config: ModelConfig, model: nn.Module) -> None:
 PATCH = Patch(
     id="megatron-expert-norm",
     fault="the gradient norm and so the clipping miss some of the experts on all tensor-parallel ranks but the first",
-    affected=">=0.10,<0.19",
-    fixed_in="0.19.0",
+    affected=">=0.10,<0.19.0",
     silent=True,
     changes_numbers="the gradient norm now counts the experts of every tensor-parallel rank",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5916", "https://github.com/NVIDIA/Megatron-LM/pull/6099"),

@@ -35,8 +35,7 @@ def _mark_sinks(config: ModelConfig, model: nn.Module) -> None:
 PATCH = Patch(
     id="megatron-sinks-norm",
     fault="the gradient norm and so the clipping miss the attention sinks of all tensor-parallel ranks but the first",
-    affected=">=0.15,<0.21",
-    fixed_in="0.21.0",
+    affected=">=0.15,<0.21.0",
     silent=True,
     changes_numbers="the gradient norm now counts the attention sinks of every tensor-parallel rank",
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),

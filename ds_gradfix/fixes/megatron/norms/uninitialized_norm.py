@@ -44,8 +44,7 @@ def _mark_shards(config: ModelConfig, model: nn.Module) -> None:
 PATCH = Patch(
     id="megatron-uninitialized-norm",
     fault="without perform_initialization, the gradient norm and so the clipping miss all shards but the first",
-    affected="<0.18",
-    fixed_in="0.18.0",
+    affected="<0.18.0",
     silent=True,
     changes_numbers="the gradient norm now counts every tensor-parallel shard, so clipping sets in earlier",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4084",),

@@ -32,7 +32,6 @@ PATCH = Patch(
     id="megatron-frozen-node",
     fault="overlap_moe_expert_parallel_comm crashes in backward behind a frozen embedding or layer",
     affected=">=0.14,<0.20.1",
-    fixed_in="0.20.1",
     requires=("megatron-frozen-recompute",),  # or the crash would become untrained layers
     configs=({"overlap_experts": (True,)},),
     only_if="the embedding is frozen, as with LoRA",

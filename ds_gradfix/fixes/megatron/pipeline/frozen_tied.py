@@ -31,8 +31,7 @@ def _skip_frozen(original: Original, model: list[Any], config: ParallelConfig) -
 PATCH = Patch(
     id="megatron-frozen-tied",
     fault="finalize_model_grads crashes on a tied embedding that is frozen",
-    affected="<0.13",
-    fixed_in="0.13.0",
+    affected="<0.13.0",
     requires=("megatron-tied-disagreement",),  # or a stage that skips the sum could leave another waiting in it
     configs=(
         {"pipeline_stages": (2, 3), "tied_embedding": (True,)},

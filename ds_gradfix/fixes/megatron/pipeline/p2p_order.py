@@ -83,7 +83,6 @@ PATCH = Patch(
     id="megatron-p2p-order",
     fault="two interleaved stages take each other's gradients for activations",
     affected="<0.20.1",
-    fixed_in="0.20.1",
     silent=True,
     changes_numbers="two interleaved stages with batch_p2p_comm no longer swap activations and gradients",
     upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1450", "https://github.com/NVIDIA/Megatron-LM/issues/5271"),

@@ -37,8 +37,7 @@ def _send_an_alias(original: Original, *communicator: Any, **options: Any) -> An
 PATCH = Patch(
     id="megatron-send-freed",
     fault="an interleaved stage frees its output during the send, and the next stage can receive garbage",
-    affected="<0.18",
-    fixed_in="0.18.0",
+    affected="<0.18.0",
     silent=True,
     changes_numbers="with overlap_p2p_comm and deallocate_pipeline_outputs, no stage receives freed memory",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4047",),

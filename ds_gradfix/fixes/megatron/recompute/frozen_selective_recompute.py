@@ -44,7 +44,6 @@ PATCH = Patch(
     id="megatron-frozen-selective-recompute",
     fault="behind a frozen embedding, a selectively recomputed module crashes backward or gets no gradient",
     affected=">=0.12,<0.20.1",
-    fixed_in="0.20.1",
     silent=True,
     changes_numbers="a selectively recomputed module with only frozen layers around it now trains",
     configs=({"discards_outputs": (True,)},),

@@ -48,8 +48,7 @@ def _sum_instead(original: Original, model: Any, *args: Any, **kwargs: Any) -> N
 PATCH = Patch(
     id="megatron-average-in-collective",
     fault="average_in_collective divides a per-token loss twice, and asserts on experts that are split unlike the rest",
-    affected="<0.12",
-    fixed_in="0.12.0",
+    affected="<0.12.0",
     silent=True,
     changes_numbers="a per-token loss is no longer also divided by the number of data-parallel ranks",
     protocol=1,

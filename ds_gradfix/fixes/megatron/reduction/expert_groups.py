@@ -43,8 +43,7 @@ def _report(config: ModelConfig, model: nn.Module) -> None:
 PATCH = Patch(
     id="megatron-expert-groups",
     fault="without expert parallelism, experts that are split unlike other layers are summed over the wrong ranks",
-    affected=">=0.10,<0.19",
-    fixed_in="0.19.0",
+    affected=">=0.10,<0.19.0",
     silent=True,
     changes_numbers="the experts' gradients are now summed among the ranks that hold the same shard",
     upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5916",),

@@ -33,8 +33,7 @@ def _sum_what_trains(original: Original, model: list[Any], config: Any) -> Any:
 PATCH = Patch(
     id="megatron-frozen-qk-norm",
     fault="under tensor parallelism, finalize_model_grads crashes on a frozen norm of queries or keys",
-    affected="<0.12",
-    fixed_in="0.12.0",
+    affected="<0.12.0",
     configs=({"qk_layernorm": (True,), "tensor_parallel": (True,)},),
     only_if="those norms are frozen, as with LoRA or a frozen vision encoder",
     probe=_probe,

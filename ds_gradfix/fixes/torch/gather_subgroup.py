@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ....registry import Handler, NotNeeded, Original, Patch
+from ...registry import Handler, NotNeeded, Original, Patch
 from . import seams
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ def _within_the_group(original: Original, ctx: Any, *gradients: torch.Tensor) ->
 PATCH = Patch(
     id="torch-gather-subgroup",
     fault="torch.distributed.nn.functional.all_gather crashes backward in a subgroup, as for Ulysses' loss",
-    affected=">=2.0,<2.3",
-    fixed_in="2.3",
+    affected=">=2.0,<2.3.0",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7809",),
     only_if="the script gathers its loss over a group that is smaller than the job",
     probe=_probe,

@@ -5,15 +5,15 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch
+from ....registry import Handler, NotNeeded, Original, Patch
 from . import seams
 
 
 def _probe() -> None:
-    if "_recursive_getattr" in seams.LIST_WEIGHTS.words():
+    if "_recursive_getattr" in seams.LIST_TIED.words():
         raise NotNeeded("nested names are already followed")
-    seams.LIST_WEIGHTS.expect(uses=["getattr", "tied_comms", "weight_attr"])
-    seams.CONNECT.expect(uses=["_layer_specs", "TiedLayerSpec"])
+    seams.LIST_TIED.expect(uses=["getattr", "tied_comms", "weight_attr"])
+    seams.CONNECT_TIED.expect(uses=["_layer_specs", "TiedLayerSpec"])
 
 
 def _with_nested_names(original: Original, pipeline: Any) -> Any:
@@ -54,7 +54,6 @@ PATCH = Patch(
     id="pipeline-tied-names",
     fault="a nested tied_weight_attr crashes, and several tied layers can hang or be mixed up",
     affected="<0.16.6",
-    fixed_in="0.16.6",
     silent=True,
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7208",),
     configs=({"zero_stage": (0, 1)},),
@@ -62,7 +61,7 @@ PATCH = Patch(
     protocol=1,
     probe=_probe,
     handlers=(
-        Handler(seams.CONNECT, _connect_one_by_one),
-        *(Handler(seam, _with_nested_names) for seam in (seams.BROADCAST, seams.LIST_WEIGHTS, seams.SUM_GRADIENTS)),
+        Handler(seams.CONNECT_TIED, _connect_one_by_one),
+        *(Handler(seam, _with_nested_names) for seam in (seams.BROADCAST_TIED, seams.LIST_TIED, seams.SUM_TIED)),
     ),
 )

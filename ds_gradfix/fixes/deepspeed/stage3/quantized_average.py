@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Sequence
 
-from .....registry import Handler, NotNeeded, Original, Patch, Unrecognised
+from ....registry import Handler, NotNeeded, Original, Patch, Unrecognised
 from . import seams
 
 if TYPE_CHECKING:
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def _probe() -> None:
-    seams.REDUCE.expect(starts_with=["tensors"], uses=["quantized_reduction", "chunk", "view"])
-    operands = seams.REDUCE.operands()
+    seams.REDUCE_QUANTIZED.expect(starts_with=["tensors"], uses=["quantized_reduction", "chunk", "view"])
+    operands = seams.REDUCE_QUANTIZED.operands()
     last_line = operands[operands.index("chunk") :]
     last_line = last_line[: last_line.index("view")]
     if "global_world_size" in last_line:
@@ -46,11 +46,13 @@ PATCH = Patch(
     id="zero-stage3-quantized-average",
     fault="zero_quantized_gradients makes the gradients of matrices too large by the number of GPUs in a node",
     affected="<0.20.2",
-    fixed_in="0.20.2",
     silent=True,
     changes_numbers="quantized gradients are averaged over all ranks, and not only over the nodes",
     configs=({"zero_stage": (3,), "quantized_gradients": (True,)},),
     only_if="the job runs on several nodes, each with several GPUs",
     probe=_probe,
-    handlers=(Handler(seams.REDUCE, _reduce), Handler(seams.REDUCE_WITH_FEEDBACK, _reduce_with_feedback)),
+    handlers=(
+        Handler(seams.REDUCE_QUANTIZED, _reduce),
+        Handler(seams.REDUCE_QUANTIZED_WITH_FEEDBACK, _reduce_with_feedback),
+    ),
 )

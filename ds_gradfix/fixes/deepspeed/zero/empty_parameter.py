@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterable, Iterator
 
-from .....errors import GradfixError
-from .....registry import Field, Handler, NotNeeded, Original, Patch, Target
-from .....views.engine import Engine
-from .....views.parameter import Param
-from ...muon.seams import ZERO_INIT
+from ....errors import GradfixError
+from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from ....views.engine import Engine
+from ....views.parameter import Param
+from ..muon.seams import ZERO_INIT
 from . import seams
 
 
@@ -71,7 +71,6 @@ PATCH = Patch(
     id="zero-empty-parameter",
     fault="ZeRO-1 and ZeRO-2 crash on a parameter that has no elements",
     affected="<0.19.6",
-    fixed_in="0.19.6",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8280",),
     configs=({"zero_stage": (1, 2)},),
     only_if="a trainable parameter has no elements",

@@ -5,17 +5,17 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .....registry import Handler, NotNeeded, Original, Patch, Target
-from ..seams import PIPELINE
+from ....registry import Handler, NotNeeded, Original, Patch, Target
 from . import seams
+from .seams import PIPELINE
 
 _UNGUARDED_READS = 3  # two remainders and one division
 
 
 def _probe() -> None:
     train_batch = Target(f"{PIPELINE}.train_batch")
-    train_batch.expect(uses=[seams.INTERVAL.name])
-    if train_batch.operands().count(seams.INTERVAL.name) > _UNGUARDED_READS:
+    train_batch.expect(uses=[seams.PRINT_INTERVAL.name])
+    if train_batch.operands().count(seams.PRINT_INTERVAL.name) > _UNGUARDED_READS:
         raise NotNeeded("train_batch already asks whether there is an interval")
 
 
@@ -31,9 +31,8 @@ PATCH = Patch(
     id="pipeline-print-interval",
     fault="train_batch crashes unless the config sets steps_per_print",
     affected=">=0.15.2,<0.16.5",
-    fixed_in="0.16.5",
     configs=({"zero_stage": (0, 1)},),
     only_if="the model is a PipelineModule, and the config has no steps_per_print",
     probe=_probe,
-    handlers=(Handler(seams.INTERVAL, _never_if_unset),),
+    handlers=(Handler(seams.PRINT_INTERVAL, _never_if_unset),),
 )

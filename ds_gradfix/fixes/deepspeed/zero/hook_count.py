@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Sequence
 
-from .....registry import Handler, Original, Patch
+from ....registry import Handler, Original, Patch
 from . import seams
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable
 
-from .....registry import Handler, Original, Patch, Target, Unrecognised
-from .....views.engine import Engine
-from .....views.graph import retains_graph
-from ...passes import events
-from ...passes.record import live_engines
+from ....registry import Handler, Original, Patch, Target, Unrecognised
+from ....views.engine import Engine
+from ....views.graph import retains_graph
+from ..passes import events
+from ..passes.record import live_engines
 from . import seams
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Collection
 
-from .....registry import Field, Handler, NotNeeded, Original, Patch, Target
-from .....views.parameter import Param
+from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from ....views.parameter import Param
 from . import seams
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def _clear_padding(original: Original, context: Any, params: Collection[Param]) 
 
 
 def _wait_takes_no_options() -> bool:
-    return "kwargs" not in seams.WAIT.own_code()[-1].__code__.co_varnames
+    return "kwargs" not in seams.WAIT_FOR_FETCH.own_code()[-1].__code__.co_varnames
 
 
 def _wait(original: Original, handle: Any, **options: Any) -> Any:
@@ -64,7 +64,6 @@ PATCH = Patch(
     id="zero-stage3-fetch-padding",
     fault="stage3_use_all_reduce_for_fetch_params adds uninitialised padding to the weights",
     affected="<0.19.4",
-    fixed_in="0.19.4",
     silent=True,
     changes_numbers="a fetch by all-reduce no longer adds a shard's padding to the next parameter",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8158",),
@@ -73,7 +72,7 @@ PATCH = Patch(
     probe=_probe,
     handlers=(
         Handler(seams.BEFORE_GATHER, _clear_padding, concerns=_fetches_by_all_reduce),
-        Handler(seams.WAIT, _wait, needed=_wait_takes_no_options),
+        Handler(seams.WAIT_FOR_FETCH, _wait, needed=_wait_takes_no_options),
     ),
 )
 _EXAMINED: Field[set[int]] = Field(PATCH.id, lambda context: set())

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .....registry import Handler, NotNeeded, Original, Patch, Target
-from ..seams import OPTIMIZER
+from ....registry import Handler, NotNeeded, Original, Patch, Target
 from . import seams
+from .seams import OPTIMIZER
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +30,6 @@ PATCH = Patch(
     id="zero-flat-graph",
     fault="on gloo, ZeRO-1 and ZeRO-2 crash in the step on a view that is being modified in place",
     affected=">=0.18.7,<0.19.0",
-    fixed_in="0.19.0",
     upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7948",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on the CPU, on several ranks",
