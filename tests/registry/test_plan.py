@@ -109,7 +109,7 @@ def test_disabling_a_patch_that_is_not_needed_changes_nothing(toy, reason):
     def mended():
         raise NotNeeded("it is mended")
 
-    unneeded = patch(affected="<1") if reason == "number" else patch(probe=mended)
+    unneeded = patch(affected=">=2") if reason == "number" else patch(probe=mended)
     registry = registry_of(unneeded, times_ten(requires=("plus-one",)), disable=frozenset({"plus-one"}), strict=True)
     assert states(registry) == [State.NOT_NEEDED, State.APPLIED]
 
@@ -136,7 +136,7 @@ def test_a_newer_release_is_patched_if_recognised_and_says_so(toy):
     toy.__version__ = "3.0"
     (row,) = registry_of(patch(affected=">=1")).status()
     assert (row.state, "untested" in row.reason) == (State.APPLIED, True)
-    assert states(registry_of(patch(affected="<3"))) == [State.NOT_NEEDED]
+    assert states(registry_of(patch(affected=">=4"))) == [State.NOT_NEEDED]
 
 
 @pytest.mark.parametrize(
