@@ -35,7 +35,7 @@ def allowed() -> Iterator[None]:
 
 
 def obstacle(op: str, device: str) -> str:
-    """Why ranks cannot load it, or nothing. Builds it at the first call, if that is allowed."""
+    """Why ranks cannot load the op, or nothing. Builds it at the first call, if that is allowed."""
     if _problems is None:
         return f"compiles {op}, which only `verify --record` and `pytest --build-ops` do"
     if (op, device) not in _problems:
@@ -44,7 +44,7 @@ def obstacle(op: str, device: str) -> str:
 
 
 def build_side_by_side(ops: Sequence[str], device: str, deadline: float) -> None:
-    """Afterwards `obstacle` answers at once."""
+    """Build the ops in parallel, so that `obstacle` afterwards answers at once."""
 
     def keep(op: str, problem: str | WorkerFailed) -> None:
         if _problems is not None:

@@ -40,7 +40,7 @@ class Fixture(NamedTuple):
         return bool(self.hidden_on) and may_hold(self.hidden_on, version)
 
     def obstacle(self, framework: Framework, device: str = "cpu", gpus: int = 0) -> str:
-        """Why it cannot run here, or nothing."""
+        """Why the fixture cannot run here, or nothing."""
         version = installed_version(framework)
         if not may_hold(self.runs_on, version):
             return f"needs {framework.name} {self.runs_on}"
@@ -67,8 +67,8 @@ def is_installed(module: str) -> bool:
 def suite_of(framework: Framework) -> ModuleType:
     """The framework's fixture package.
 
-    Its `preload()` does the slow imports once, before the ranks are forked, and its `prepare(device)` runs first on
-    each rank. Each of its modules may define `FIXTURES`.
+    It may define `preload()`, which does more slow imports before the ranks are forked, and `prepare(device)`, which
+    runs first on each rank. Each of its modules may define `FIXTURES`.
     """
     return importlib.import_module(f"{__package__}.fixtures.{framework.patches.rpartition('.')[2]}")
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def enabling_its_patch(fixture: Fixture) -> Fixture:
-    """The fixture asks for its patch, as a job's config would. A stock run, or one that disables it, stays so."""
+    """The fixture asks for its patch, as a job's config would. A stock run, or one that disables it, lacks it."""
 
     def run(device: torch.device) -> Iterable[Row]:
         REGISTRY.select(REGISTRY.selection._replace(enable=REGISTRY.selection.enable | {fixture.proves}))

@@ -16,7 +16,7 @@ class Row(NamedTuple):
     stock: Verdict | None = None
     patched: Verdict | None = None  # the worst of the patched runs
     by_communicators: tuple[tuple[str, Verdict], ...] = ()
-    same_bits: bool | None = None  # where stock is right
+    same_bits: bool | None = None  # whether stock and patched agree bit for bit; None unless stock is right
 
 
 class Outcome(NamedTuple):

@@ -102,13 +102,13 @@ def _entries(framework: Framework, request: Request) -> list[Entry]:
 
 
 def _obstacle(framework: Framework, fixture: Fixture, request: Request) -> str:
-    """An op is built only when its turn comes."""
+    """Under `runs_all` a compiled op is no obstacle yet: it is built when its fixture's turn comes."""
     unbuilt = fixture._replace(needs_op="") if request.runs_all else fixture
     return unbuilt.obstacle(framework, request.device, request.gpus)
 
 
 def _for_patch(framework: Framework, patch: Patch, request: Request) -> Iterator[Entry]:
-    """A patch that is needed but off is run all the same: that the job is still wrong is the finding."""
+    """A patch that is needed but turned off still gets its fixtures run, to show that the job stays wrong."""
     status = next(row for row in REGISTRY.status([framework]) if row.id == patch.id)
     if status.state is State.NOT_NEEDED or (status.state is not State.APPLIED and why_unaffected(framework, patch)):
         if request.ids:

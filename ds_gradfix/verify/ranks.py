@@ -137,7 +137,7 @@ def _rank_main(
     sys.stdout = sys.stderr = os.fdopen(log, "w", buffering=1)
     faulthandler.enable(log)  # a test runner points it at the terminal
     warnings.simplefilter("ignore")
-    tempfile.tempdir = folder  # which goes also if the rank is ended
+    tempfile.tempdir = folder  # the parent removes it, even if the rank is killed
     try:
         join()
         results.send(("", work()))
@@ -167,7 +167,7 @@ def _join_process_group(rank: int, world: int, device: str, folder: str, transpo
     options: dict[str, Any] = {}
     if device == "cuda":
         os.environ.update(gpus.variables_for(rank, world, torch.cuda.device_count()))
-        os.environ.setdefault("NCCL_DEBUG", "WARN")  # or it does not say why it fails
+        os.environ.setdefault("NCCL_DEBUG", "WARN")  # or NCCL does not say why it fails
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # the same bits on every stream
         own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(own)

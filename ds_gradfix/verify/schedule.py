@@ -61,7 +61,7 @@ class Schedule:
         return [] if self.request.device == "cpu" else list(self.request.communicators) if ranks > 1 else ["lazy"]
 
     def refusal_of(self, ranks: int, transport: str) -> Verdict | None:
-        """How it fared alone, if it has been tried and cannot be used."""
+        """The verdict on the transport alone, if it has been tried and cannot be used."""
         verdict = self.verdict_of(Run(_ALONE, ranks, transport))
         return None if verdict is None or verdict.right else verdict
 

@@ -1,6 +1,6 @@
 """Let gloo carry CUDA tensors, for a GPU on which NCCL refuses to run the ranks.
 
-gloo has no way to send one to a single peer, so all of them go by way of the host. That makes the host wait, and so
+gloo cannot send a CUDA tensor to a single peer, so all tensors go through the host. That makes the host wait, and so
 hides races between streams.
 """
 
@@ -71,7 +71,7 @@ def _staged(name: str) -> Callable[..., Any]:
 
 
 def stage_through_the_host() -> None:
-    """For this whole process."""
+    """Changes every process group of this process."""
     for name in (*_COLLECTIVES, "send", "recv"):
         if hasattr(ProcessGroup, name):
             setattr(ProcessGroup, name, _staged(name))

@@ -30,6 +30,7 @@ class Plugin(NamedTuple):
 
 
 STOCK, PATCHED = Plugin(on=False), Plugin()
+# The error's text, the releases of torch that raise it, whether only on the CPU, and what they lack.
 _TORCH_GAPS = (
     ("Invalid scalar type", "<2.1", True, "bf16 on gloo"),
     ("not implemented for 'Half'", "<2.2", True, "fp16 arithmetic on the CPU"),
@@ -60,7 +61,8 @@ def preload(framework: Framework, device: str = "cpu") -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or merely asking for a GPU would start CUDA
     gc.disable()  # collecting would take a quarter of the imports' time
     try:
-        suite_of(framework).preload()
+        if hasattr(suite := suite_of(framework), "preload"):
+            suite.preload()
         importlib.import_module(framework.module)
         for slow in ("torch._dynamo", "torch.fx.experimental.symbolic_shapes"):
             importlib.import_module(slow)
@@ -91,7 +93,8 @@ def _prepared(framework: Framework, work: Callable[[torch.device], Any], plugin:
         activation.apply(disable=plugin.disable)
     else:
         activation.revert()
-    suite_of(framework).prepare(device)
+    if hasattr(suite := suite_of(framework), "prepare"):
+        suite.prepare(device)
     return work(device)
 
 
@@ -117,7 +120,7 @@ def _result_of(failure: RanksFailed) -> str:
 
 
 def try_transport(world: int, gpu_count: int, transport: str) -> Verdict:
-    """On GPUs, alone: if it fails here, neither a framework nor a patch is to blame."""
+    """Try a transport on GPUs with nothing else, so that neither a framework nor a patch is to blame if it fails."""
     if transport == "eager" and (gap := gpus.why_not_eager()):
         return Verdict("unsupported", gap)
     try:
@@ -147,7 +150,7 @@ def run_fixture(
     """`options` are those of `run_ranks`."""
     # A new interpreter finds the fixture by name, since fixtures hold lambdas, which do not pickle.
     work = functools.partial(_measure, framework, fixture.name if fresh else fixture)
-    if fixture.needs_op:  # ranks sleep while the programs run that load an op
+    if fixture.needs_op:  # ranks sleep, and would look hung, while the subprocesses run that load an op
         options["idle_limit"] = None
     try:
         comparisons = on_ranks(framework, work, fixture.ranks, plugin, device, fresh=fresh, **options)

@@ -80,7 +80,7 @@ def _result_from(pipe: Any, process: Any) -> Any:
 
 
 def _end(process: Any) -> None:
-    """With its ranks, or its compilers."""
+    """Kill a worker and its descendants, which are ranks or compilers."""
     family: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
         family = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []

@@ -21,7 +21,7 @@ def needs_gradient(values: Any) -> bool:
 
 
 def drops_out_of_graph(inputs: Sequence[Any]) -> bool:
-    """Autograd never calls the backward of a `Function` without such an input, whatever parameters it uses."""
+    """Autograd never calls a `Function`'s backward if no input needs a gradient, whatever parameters it uses."""
     import torch
 
     return torch.is_grad_enabled() and not needs_gradient(tuple(inputs))

@@ -23,7 +23,7 @@ def expect_expert_groups() -> None:
 
 
 def expert_shards(config: ModelConfig) -> int:
-    """Into how many parts each expert is split. A trainer that edits a finished config can leave that size stale."""
+    """Into how many parts each expert is split. The config's number is stale if a trainer edited the config late."""
     from megatron.core import parallel_state
 
     stated = getattr(config, "expert_tensor_parallel_size", None)

@@ -1,4 +1,4 @@
-"""Tell from its modules whether a `megatron.core` has a feature at all. Megatron-DeepSpeed's own has few."""
+"""Tell from its modules whether a `megatron.core` has a feature at all. Megatron-DeepSpeed's copy lacks most."""
 
 from __future__ import annotations
 

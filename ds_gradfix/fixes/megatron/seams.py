@@ -44,7 +44,7 @@ COMMUNICATOR_COMMUNICATE = Seam(f"{_P2P}:P2PCommunicator._communicate", optional
 
 SUM_OVER_SHARDS = Seam("megatron.core.tensor_parallel.mappings:_reduce")
 
-# The first looks into the function, which the second wraps.
+# frozen-recompute looks into the checkpointed function, so it comes before recompute-bias wraps that function.
 CHECKPOINT = Seam(f"{_RANDOM}:checkpoint", order=("megatron-frozen-recompute", "megatron-recompute-bias"))
 FP8_CHECKPOINT = Seam("megatron.core.extensions.transformer_engine:te_checkpoint", optional=True)
 SELECTIVE_CHECKPOINT = Seam(f"{_RANDOM}:CheckpointWithoutOutput.checkpoint")

@@ -34,7 +34,7 @@ def _tied_weights(model: PipelineModel) -> dict[str, Any]:
 
 
 def _note_tied_weights(original: Original, model: PipelineModel) -> Any:
-    """At partitioning, every rank still holds the whole model, so they all see the same flag."""
+    """At partitioning, every rank still holds the whole model, so all see the same `requires_grad`."""
     _TRAINED_TIES.set(model, [name for name, weight in _tied_weights(model).items() if weight.requires_grad])
     return original(model)
 
@@ -73,9 +73,7 @@ def _skip(model: PipelineModel) -> None:
 
 
 def _run_unless_frozen(original: Original, model: PipelineModel) -> Any:
-    if not _DECLARED.of(model) or is_last_stage(model):
-        return original(model)
-    if of_this_micro_batch(model, model.mb_to_outputs_for_grads):
+    if not _DECLARED.of(model) or is_last_stage(model) or of_this_micro_batch(model, model.mb_to_outputs_for_grads):
         return original(model)
     waiting = [name for name, weight in stage_module(model).named_parameters() if weight.requires_grad]
     if waiting or of_this_micro_batch(model, model.mb_to_inputs_for_grads):
@@ -117,7 +115,7 @@ PATCH = Patch(
         Handler(seams.SEND_GRADIENTS, _send_gradients_if_any),
     ),
 )
-# By chunk. A model that was traced before the patch has no declarations, and behaves as stock does.
+# Each output's `requires_grad`, by chunk. A model that was traced before the patch has none, and behaves as stock.
 _DECLARED: Field[dict[int | None, list[bool]]] = Field(PATCH.id, lambda model: {})
 # For a model that was partitioned before the patch, any tied weight may be trained elsewhere.
 _TRAINED_TIES = Field(PATCH.id, lambda model: list(_tied_weights(model)))

@@ -26,7 +26,7 @@ def _receive(original: Original, tensor_meta: Any, *args: Any, **kwargs: Any) ->
 
 
 def _receive_inputs(original: Original, model: PipelineModel) -> Any:
-    """A model keeps the function that it found when it was built, perhaps before the patch."""
+    """A model stores `recv_from` as `recv_op` when it is built, which may have been before the patch."""
     with intercepted(model, "recv_op", _receive):
         return original(model)
 

@@ -18,7 +18,7 @@ def _probe() -> None:
 
 
 def _run_stage(original: Original, model: PipelineModel) -> Any:
-    """The task takes the stage's result for a list of outputs, and the task after it expects the bare result."""
+    """The forward task treats the stage's result as a list of outputs, but the next task expects the bare result."""
     if is_last_stage(model) or model.stage_id_to_output_count[stage(model)] != 1:
         return original(model)
     PATCH.acted()

@@ -4,8 +4,8 @@ from ...registry import Seam
 
 _C10D = "torch.distributed.distributed_c10d"
 
-# Only private checks: torch.compile knows the public names by identity. Nothing aliases these three, which spares
-# every `import torch` a search through the loaded modules.
+# The public functions stay unwrapped, since torch.compile knows them by identity. Nothing aliases these seams, which
+# spares every `import torch` a search through the loaded modules.
 CHECK_OP = Seam(f"{_C10D}:_check_op", aliased=False)
 CHECK_BATCH = Seam(f"{_C10D}:_check_p2p_op_list", aliased=False)
 DESCRIBE_OP = Seam(f"{_C10D}:P2POp.__repr__", aliased=False)

@@ -80,7 +80,7 @@ class Accumulation:
         engine = _accumulating_engine(module)
         if engine is None or engine.micro_steps % engine.gradient_accumulation_steps() == 0:
             return original(module, *args, **kwargs)
-        if engine.zero_optimization_stage() != 2:  # whose sums the call does not reach
+        if engine.zero_optimization_stage() != 2:  # zero_grad does not reach ZeRO-2's sums
             self.patch.changed_results("the first micro-batches of each step were dropped")
         return None
 

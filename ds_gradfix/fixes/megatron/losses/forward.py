@@ -10,12 +10,12 @@ from .. import seams
 
 
 def loss_step() -> Seam:
-    """The function that divides the loss, and sets the scales of those that a model attaches to its activations."""
+    """The function that divides the main loss, and scales the losses that a model attaches to its activations."""
     return seams.FINISH_FORWARD if seams.FINISH_FORWARD.exists() else seams.FORWARD_STEP
 
 
 def around_loss_step(handle: Callable[..., Any]) -> tuple[Handler, ...]:
-    """`handle` gets the seam, and then what every handler gets."""
+    """Handlers for this release's `loss_step`. They call `handle(seam, original, *args, **kwargs)`."""
     return tuple(
         Handler(seam, partial(handle, seam), needed=partial(_is_loss_step, seam))
         for seam in (seams.FORWARD_STEP, seams.FINISH_FORWARD)

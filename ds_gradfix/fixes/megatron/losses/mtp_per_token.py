@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _predicts_ahead(module: Any) -> bool:
-    # One context-parallel rank's counts would give weights that are no nearer to the whole sequence's.
+    # Under context parallelism a rank counts only its own tokens, which would not give the whole sequence's weights.
     return bool(module.config.mtp_num_layers) and module.config.context_parallel_size == 1
 
 

@@ -29,7 +29,7 @@ def _count_at_least_one(results: Sequence[Any]) -> Sequence[Any]:
 
 
 def _guard_the_division(seam: Seam, original: Original, *args: Any, **kwargs: Any) -> Any:
-    if seam.by_name(args, kwargs)["config"].calculate_per_token_loss:  # only the total of the counts then divides
+    if seam.by_name(args, kwargs)["config"].calculate_per_token_loss:  # the step then divides only by the total count
         return original(*args, **kwargs)
     return changing_the_loss(seam, _count_at_least_one, original)(*args, **kwargs)
 

@@ -22,7 +22,7 @@ def _probe() -> None:
 
 
 def _factor(config: ModelConfig) -> int:
-    # That old dispatcher gathers the tokens between the two losses, so no one factor suits both.
+    # alltoall_seq gathers the tokens between the z-loss and the balancing loss, so no one factor suits both.
     if not config.calculate_per_token_loss or config.moe_token_dispatcher_type == "alltoall_seq":
         return 1
     return config.tensor_model_parallel_size * config.context_parallel_size

@@ -31,7 +31,7 @@ def _weigh_by_sequences(original: Original, router: Any, *args: Any, **kwargs: A
     is_trained = scores.requires_grad and router.get_aux_loss_coeff("seq_aux_loss")
     if not (router.calculate_per_token_loss and sequences > 1 and is_trained):
         return original(router, *args, **kwargs)
-    # Through a view of its own, so that the other losses and the logged value stay as they are.
+    # The hook sits on a new view of the scores, so that the other losses and the logged value stay as they are.
     arguments["scores_for_aux_loss"] = scores.view_as(scores)
     arguments["scores_for_aux_loss"].register_hook(lambda gradient: gradient * sequences)
     PATCH.changed_results(f"the routers' sequence-level loss was {sequences} times too small", on_every_rank=False)

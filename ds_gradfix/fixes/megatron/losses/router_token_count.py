@@ -17,7 +17,7 @@ from .router_losses import ATTACH_Z_LOSS, expect_router, trains_router_loss
 
 @dataclasses.dataclass
 class _Step:
-    """Of the schedule's latest forward step. Backward reads it, as it reads Megatron's own scale."""
+    """The sizes of the schedule's latest forward step. Like Megatron's own scale, they are read in backward."""
 
     micro_batches: int = 0  # by which the schedule divides; 0 if the losses are to be left alone
     shares: int = 1  # the ranks among which a micro-batch's tokens are divided
@@ -49,7 +49,7 @@ def _note_step(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _expect_token_count(config: ModelConfig, results: Sequence[Any]) -> Any:
     """Without a count nothing is divided by tokens, and the schedule's scale is right."""
     if len(results) == 2:
-        if config.pipeline_model_parallel_size > 1:  # the earlier stages cannot know
+        if config.pipeline_model_parallel_size > 1:  # the earlier stages cannot see that the count is missing
             raise GradfixError(
                 "calculate_per_token_loss is on, but the loss function returns no token count. "
                 "Return (loss, num_tokens, report), or turn calculate_per_token_loss off."

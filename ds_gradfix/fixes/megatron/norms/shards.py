@@ -6,7 +6,7 @@ from typing import Any
 
 
 def count_in_norm(parameter: Any, dimension: int) -> bool:
-    """Whether that is news. Megatron takes an unmarked parameter for a copy, and counts it on the first rank alone."""
+    """Mark a shard, and say if the mark is new. Megatron takes an unmarked one for a copy, counted on one rank only."""
     if not parameter.requires_grad or getattr(parameter, "tensor_model_parallel", False):
         return False
     parameter.tensor_model_parallel = True

@@ -27,8 +27,8 @@ def _probe() -> None:
 def _mark_sinks(config: ModelConfig, model: nn.Module) -> None:
     for module in model.modules():
         sinks = module._parameters.get("softmax_offset")
-        heads = 0 if sinks is None else getattr(module, "config", config).num_attention_heads
-        if sinks is not None and sinks.numel() < heads and count_in_norm(sinks, 0):
+        is_split = sinks is not None and sinks.numel() < getattr(module, "config", config).num_attention_heads
+        if is_split and count_in_norm(sinks, 0):
             PATCH.changed_results(on_every_rank=False)
 
 

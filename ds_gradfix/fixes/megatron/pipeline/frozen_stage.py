@@ -20,7 +20,7 @@ def _skip_constant_output(
     original: Original, input_tensor: Any, output_tensor: Any, output_tensor_grad: Any, *args: Any, **kwargs: Any
 ) -> Any:
     outputs, gradients = as_list(output_tensor), as_list(output_tensor_grad)
-    # Without a pipeline the error stays: plain PyTorch raises it too.
+    # Without a pipeline, a constant loss still raises, as it does in plain PyTorch.
     has_neighbour = any(tensor is not None for tensor in as_list(input_tensor) + gradients)
     if has_neighbour and not outputs[0].requires_grad:
         # A backward pass through a leaf does nothing, and the rest of the step runs as usual.

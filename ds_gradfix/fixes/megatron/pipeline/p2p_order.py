@@ -42,7 +42,7 @@ def _probe() -> None:
 
 
 def _confirm_pairs(original: Original, **options: Any) -> Any:
-    """In a short step it may be only the peer that sends both at once."""
+    """In a short step only the peer may send both tensors at once, so `_exchanged` never confirms on this rank."""
     losses = original(**options)
     for group in groups_of_schedule(options):
         if group.size() == 2:

@@ -25,7 +25,7 @@ def _probe() -> None:
 
 
 def _send_an_alias(original: Original, *communicator: Any, **options: Any) -> Any:
-    """The request holds the tensor that it was given, and the schedule takes the memory from under that very tensor."""
+    """The schedule frees the output by replacing its `.data`. An alias in the send request keeps the memory alive."""
     if not options.get("wait_on_reqs", True) and options["tensor_send_next"] is not None:
         config: ModelConfig = communicator[0].config if communicator else options["config"]
         if config.deallocate_pipeline_outputs:

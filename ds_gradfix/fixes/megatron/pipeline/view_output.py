@@ -41,7 +41,7 @@ def _backward_from_any_output(original: Original, output: torch.Tensor, grad_out
 
 
 def _send_contiguous(original: Original, **options: Any) -> Any:
-    """NCCL sends a transposed view in memory order, with only a warning. Stock's assertion used to stop that job."""
+    """NCCL sends a transposed view in memory order, with only a warning. On stock, freeing the view asserts first."""
     for name in _SENT:
         if options.get(name) is not None and not options[name].is_contiguous():
             options[name] = options[name].contiguous()

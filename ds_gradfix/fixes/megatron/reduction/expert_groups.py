@@ -25,7 +25,7 @@ def _probe() -> None:
 
 
 def _choose_expert_groups(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
-    """Not later: from 0.18 the script lays out DDP's buffers by this mark before it builds DDP."""
+    """Building DDP would be too late: from 0.18 the script lays out DDP's buffers by `allreduce` before that."""
     original(layer, *args, **kwargs)
     config: ModelConfig = layer.config
     if expert_shards(config) != config.tensor_model_parallel_size:

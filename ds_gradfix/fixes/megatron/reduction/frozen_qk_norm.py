@@ -11,7 +11,7 @@ from ..distributed import expect_distributed_package
 
 
 def _probe() -> None:
-    """The test of `requires_grad` came with another that reads the chunk's `ddp_config`, and stayed with it."""
+    """Faulty code reads `requires_grad` too, so the fix is told by other names that only fixed releases use."""
     expect_distributed_package()
     if not seams.SUM_NORMS.exists() or not seams.SUM_NORMS.words().isdisjoint({"ddp_config", "params_sum"}):
         raise NotNeeded("the sum leaves out frozen parameters")

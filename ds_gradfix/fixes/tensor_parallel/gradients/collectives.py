@@ -27,7 +27,7 @@ def _note_backward(matters_on_one_rank: bool = False) -> None:
 
 
 class _Reduce(torch.autograd.Function):
-    """The sum over the ranks, divided. Its backward is another, so losses that hold a gradient work too."""
+    """The sum over the ranks, divided. Its backward is a `_Reduce` too, so that double backward works."""
 
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, divisor: int, backward_divisor: int) -> torch.Tensor:
@@ -43,7 +43,7 @@ class _Reduce(torch.autograd.Function):
 
 
 def reduced(grad: torch.Tensor, divisor: int) -> torch.Tensor:
-    """For the gradient of a tensor that all ranks hold."""
+    """Sum over the ranks, and divide, the gradient of a tensor that all of them hold."""
     _note_backward()
     return _Reduce.apply(grad, divisor, dist.get_world_size())
 
@@ -98,7 +98,7 @@ class Sum:
 
 
 class Gather:
-    """Takes the place of a config's "gather". Along `fixed_dim` the weights set the lengths, so one exchange does."""
+    """Takes the place of a config's "gather". Lengths along `fixed_dim` never change, so they are exchanged once."""
 
     def __init__(self, dim: int, divisor: int, fixed_dim: int | None) -> None:
         self.dim, self.divisor, self.fixed_dim = dim, divisor, fixed_dim

@@ -33,7 +33,7 @@ class ReducingForward:
             args, kwargs = self._enter(args, kwargs)
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)  # the compiler takes a bound one for this object
+        return type(self.module).forward(self.module, *args, **kwargs)  # Dynamo mistakes the bound method for `self`
 
     @_uncompiled  # traced, it would not see that a parameter has its hook, and would add another
     def _enter(self, args: Any, kwargs: Any) -> Any:

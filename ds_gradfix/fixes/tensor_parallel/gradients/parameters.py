@@ -54,11 +54,11 @@ def _divide(grad: Gradient) -> Gradient:
 
 
 def hook_parameters(module: nn.Module, divide: bool, path: str = "", among_splits: bool = False) -> None:
-    """Hook those that lack it. With `divide`, gradients reach the split ones `world size` times too large."""
+    """Hook each parameter, once. `divide` says that split ones get gradients `world size` times too large."""
     known = splits_of(module)
     if _IS_SPLIT in vars(module):
         among_splits = among_splits or isinstance(module, TensorParallelWrapper) or any(known.values())
-    elif not among_splits and path:  # added since, as an adapter is around the layer that it extends
+    elif not among_splits and path:  # a module added after sharding, such as an adapter around a split layer
         among_splits = any(any(splits_of(child).values()) for child in module.children())
     for name, parameter in module.named_parameters(recurse=False):
         if name not in known and among_splits:

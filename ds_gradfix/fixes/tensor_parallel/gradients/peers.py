@@ -14,12 +14,12 @@ from ....registry import Original
 from ... import TENSOR_PARALLEL
 from . import PATCH
 
-# About this patch alone, so that a later change to the others cannot outdate the early post.
+# It covers this patch alone, so that turning other patches on or off later cannot outdate what `post` has said.
 HANDSHAKE = Handshake(TENSOR_PARALLEL.name, about=(PATCH.id,))
 
 
 def post() -> None:
-    """As soon as there is a store, since ranks may take turns to load and shard a large model."""
+    """Announce the patch as soon as there is a store, since ranks may take turns to load and shard a large model."""
     with contextlib.suppress(RuntimeError):  # a backend without a store is no concern until a shard is built
         if dist.is_available() and dist.is_initialized():
             HANDSHAKE.post(None)
@@ -32,6 +32,6 @@ def start_and_post(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def lengths_on_all_ranks(length: int, device: torch.device, once: bool = False) -> list[int]:
-    """They travel between the hosts, so that no rank waits for its GPU. For one exchange that is not worth a group."""
+    """Sent from host to host, so that no rank waits for its GPU. An exchange made only `once` is not worth a group."""
     ranks = HostGroup(None, device) if once else host_group(PATCH.id, None, device)
     return [theirs for (theirs,) in ranks.gather([length])]

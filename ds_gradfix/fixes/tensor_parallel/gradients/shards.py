@@ -51,7 +51,7 @@ def _splits_layer_by_layer(shard: nn.Module, wrappers: list[SplitLayer], config:
 
 
 def _prepare(shard: nn.Module, wrappers: dict[str, SplitLayer], layer_by_layer: bool) -> None:
-    """Where the ends of every split are known, the surplus factor is kept out of it; elsewhere hooks remove it.
+    """If `layer_by_layer`, the collectives divide gradients by the world size; otherwise hooks on the parameters do.
 
     The first way is preferred: it stays right when a part of the model is called alone, or the loss reads a weight.
     """

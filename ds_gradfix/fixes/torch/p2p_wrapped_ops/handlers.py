@@ -18,13 +18,13 @@ _PEER_KEYWORDS = {"isend": "group_dst", "irecv": "group_src"}
 
 
 def _declared_name(op: Any) -> str | None:
-    """torch's own functions have these attributes, and `functools.wraps` and wrapt pass them on."""
+    """Read from `__name__` and `__module__`, which `functools.wraps` and wrapt copy from torch's own function."""
     name = getattr(op, "__name__", None)
     return name if getattr(op, "__module__", None) == c10d.__name__ and name in _PEER_KEYWORDS else None
 
 
 def name_of(op: Any) -> str | None:
-    """Which of the two operations `op` is, if either."""
+    """The name of the operation, isend or irecv, that `op` is or wraps. None if it is neither."""
     installed = [(name, getattr(module, name)) for name in _PEER_KEYWORDS for module in (dist, c10d)]
     for name, held in installed:
         if op is held:
@@ -63,7 +63,7 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Relay:
-    """Holds a request's place until its batch has called it.
+    """Stands in for a request's `op` until the batch has called it.
 
     From torch 2.6 the batch takes anything but `c10d.isend` itself for a receive, and names the peer accordingly.
     """

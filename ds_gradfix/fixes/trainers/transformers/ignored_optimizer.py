@@ -31,7 +31,7 @@ def _is_for_deepspeed(optimizer: Any) -> bool:
 
 
 class _WatchedOptimizer:
-    """With no `__get__`, so that reading the attribute stays as it is."""
+    """A descriptor for the callbacks' `optimizer`. It has no `__get__`, so reading the attribute stays as it is."""
 
     def __set__(self, callbacks: Any, new: Any) -> None:
         given, vars(callbacks)["optimizer"] = vars(callbacks).get("optimizer"), new

@@ -30,7 +30,7 @@ def from_every_output(original: Original, input_tensor: Any, *args: Any, **kwarg
     outputs, gradients, *rest = args
     pairs = zip(outputs, gradients if isinstance(gradients, list) else [gradients])
     live = {at: pair for at, pair in enumerate(pairs) if pair[1] is not None and pair[0].requires_grad}
-    if not any(live) or _passes_on_encoder_state(input_tensor, *args, **kwargs):  # none but the first, at index 0
+    if not any(at > 0 for at in live) or _passes_on_encoder_state(input_tensor, *args, **kwargs):
         return original(input_tensor, *args, **kwargs)
     with torch.enable_grad():
         joined = _Joined.apply([gradient for _, gradient in live.values()], *(output for output, _ in live.values()))

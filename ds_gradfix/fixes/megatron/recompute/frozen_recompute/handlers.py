@@ -18,12 +18,12 @@ _PARAMETERS = Field(PATCH.id, lambda module: list(module.parameters()))
 
 
 def _keep_in_graph(setting_count: int, original: Original, *args: Any, **options: Any) -> Any:
-    """For a checkpoint that takes the function, this many settings, and then the function's inputs."""
+    """For a checkpoint that takes the function, `setting_count` settings, and then the function's inputs."""
     settings, inputs = args[1 : 1 + setting_count], args[1 + setting_count :]
-    if len(args) <= setting_count or not drops_out_of_graph(inputs):  # one that is called by keyword has no inputs
+    if len(args) <= setting_count or not drops_out_of_graph(inputs):  # a call by keyword passes no inputs
         return original(*args, **options)
     function = args[0]
-    if _looks_frozen(function):  # saves no activations if the guess is right, and trains if it is wrong
+    if _looks_frozen(function):  # a plain call saves no activations if it is frozen, and still trains if it is not
         return _noted(function(*inputs, **options))
 
     def with_anchor(*arguments: Any, **keywords: Any) -> Any:

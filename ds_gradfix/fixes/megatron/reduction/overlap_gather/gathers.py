@@ -20,7 +20,7 @@ def is_pending(group: GatheredGroup) -> bool:
 
 
 class Gathers:
-    """The dense bucket groups of a model, or those of its experts. Those launched are always the first in `order`."""
+    """The dense bucket groups of a model, or those of its experts. Their gathers are launched in `order`."""
 
     def __init__(self, bucket_groups: Sequence[GatheredGroup]) -> None:
         self.order = list(bucket_groups)[::-1]  # Megatron's guess, until the first step has shown the real order
@@ -32,7 +32,7 @@ class Gathers:
         self._has_agreed = len(self.order) == 1
 
     def launch_up_to(self, group: GatheredGroup) -> None:
-        """For a module that is about to run."""
+        """A module of `group` is about to run: launch the gathers that come before its own."""
         self.is_open = True
         self._asked.append(group)
         for earlier in self.order[: self.order.index(group)] if not group.param_gather_dispatched else ():
@@ -45,7 +45,7 @@ class Gathers:
                 following.start_param_sync()
 
     def settle(self) -> None:
-        """End all gathers. Other ranks may have launched those that this one has no use for."""
+        """End all gathers. Other ranks may have launched gathers that this rank has no use for."""
         self.finish([group for group in self.order if is_pending(group)])
         if not self._has_agreed and not is_capturing():
             self._agree()

@@ -24,7 +24,7 @@ def _new_gathers(model: Any) -> list[Gathers]:
 
 
 _OF_MODEL = Field(PATCH.id, _new_gathers)
-# This leads back to its bucket group. The collector must free them anyway: DDP's own hooks form such a cycle.
+# `Gathers` refers back to the bucket group. The cycle costs nothing, since DDP's own hooks already form one.
 _OF_GROUP: Field[Gathers | None] = Field(PATCH.id, lambda group: None)
 
 

@@ -28,7 +28,7 @@ def _new_queue(model: DataParallel) -> Queue | None:
 
 
 _QUEUE = Field(PATCH.id, _new_queue)
-# A slot leads back to its bucket group. The collector must free them anyway: DDP's own hooks form such a cycle.
+# A slot refers back to its bucket group. The cycle costs nothing, since DDP's own hooks already form one.
 _SLOT: Field[Slot | None] = Field(PATCH.id, lambda group: None)
 _TURNS = Field(PATCH.id, lambda queue: Turns(()))
 _TURNS_BY_RANKS: Field[dict[Ranks, Turns]] = Field(PATCH.id, lambda job: {})
@@ -44,7 +44,7 @@ def build(original: Original, model: DataParallel, *args: Any, **kwargs: Any) ->
 
 
 def begin_step(original: Original, model: DataParallel, *args: Any, **kwargs: Any) -> Any:
-    """A model that is older than the patch joins here, between two steps."""
+    """A model that was built before the patch was applied gets its queue here, between two steps."""
     if queue := _QUEUE.of(model):
         queue.clear()
         _turns_of(queue).cleared(queue)

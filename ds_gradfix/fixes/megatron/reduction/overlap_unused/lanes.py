@@ -14,13 +14,13 @@ _NEVER = 2**31 - 1
 
 
 class Lane:
-    """The dense bucket groups of a model, or those of its experts, which are reduced among other ranks."""
+    """The dense bucket groups of a model, or those of its experts: each kind is reduced among its own set of ranks."""
 
     def __init__(self, bucket_groups: Sequence[BucketGroup]) -> None:
         self.bucket_groups = list(bucket_groups)
         self.process_groups = process_groups_of(bucket_groups[0])
         self.places = [_NEVER] * len(bucket_groups)
-        self._was_overruled = False  # so some rank completes the groups in another order than this one
+        self._was_overruled = False  # the agreed order is not the one in which this rank completed the groups
         self._steps, self._next_agreement = 0, 1
 
     def end_step(self) -> bool:

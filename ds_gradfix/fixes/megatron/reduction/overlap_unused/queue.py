@@ -25,7 +25,7 @@ class Slot:
     def __init__(self, names: dict[Parameter, str], queue: Queue) -> None:
         self.names, self.queue = names, queue
         self.expected: dict[Parameter, int] = {}  # how many gradients complete a parameter, once it has had one
-        self.position: int | None = None  # how many gradients the model had got when this was last completed
+        self.position: int | None = None  # how many gradients the model had got when the group was last completed
         self.carried = 0  # gradients of earlier steps, with no zero_grad_buffer since
         self.first_round = (0, 0)  # `carried`, and the last step's gradients, when zero_grad_buffer first found any
         self.reset()
@@ -75,7 +75,7 @@ class Queue:
         self.serial = next(_serials)  # names the model without keeping it alive
         self.chunks = [self]  # the queues of all chunks of an interleaved model, last chunk first
         self._order = list(self.slots)
-        self._held_sums: torch.Tensor | None = None  # whether the buffers did at this step's start, if that was seen
+        self._held_sums: torch.Tensor | None = None  # whether the buffers were nonzero before forward, if looked at
         self._begin(skipped_clearing=False)
 
     def _begin(self, skipped_clearing: bool) -> None:
@@ -107,7 +107,7 @@ class Queue:
                 queue._begin(skipped_clearing=True)
 
     def look_for_old_sums(self) -> None:
-        """Before a forward pass that follows a step with no `zero_grad_buffer` in between."""
+        """Before a forward pass with no `zero_grad_buffer` since the last step: note if the buffers are nonzero."""
         if self._finished and self.slots:
             self._held_sums = torch.stack(
                 [each.grad_data.any() for group in self.slots for each in group.buckets]
@@ -128,7 +128,7 @@ class Queue:
         return any(slot.launched for queue in self.chunks for slot in queue.slots.values())
 
     def has_skipped_a_parameter(self) -> bool:
-        """A step that ran wholly under `no_sync` shows nothing."""
+        """False for a step that ran wholly under `no_sync`, in which no gradient is counted."""
         return bool(self.arrivals) and any(len(slot.arrived) < len(slot.names) for slot in self.slots.values())
 
     def has_left_its_peers_order(self) -> bool:

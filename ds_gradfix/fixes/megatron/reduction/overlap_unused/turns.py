@@ -26,12 +26,13 @@ class Turns:
     def __init__(self, ranks: Sequence[int]) -> None:
         self._ranks = ranks
         self._turn = -1
-        self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()  # once reduced
+        # A model is entered here at its first reduction.
+        self._queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self._reduced: set[int] = set()
-        self._cleared: set[int] = set()  # and not reduced since
+        self._cleared: set[int] = set()  # the models that were cleared, and not reduced since
         self._last, self._run = -1, 0  # the model that was reduced last, and how often in a row
-        self._situations: list[Hashable] = []  # since then
-        self._reduced_after: dict[Hashable, int] = {}
+        self._situations: list[Hashable] = []  # the script's calls since the last reduction
+        self._reduced_after: dict[Hashable, int] = {}  # the model that was reduced next, last time
 
     def is_turn_of(self, queue: Queue) -> bool:
         return self._turn == _serial(queue)
@@ -78,7 +79,7 @@ class Turns:
         self._predict("reduced", serial)
 
     def _predict(self, call: str, serial: int) -> None:
-        # The run tells the fifth step of a critic from the fourth.
+        # The run matters where one model takes several steps for each of another's, as a GAN's critic does.
         situations = [(call, serial, self._last, self._run), (call, serial)]
         self._situations += situations
         if not self._may_have_launched():
