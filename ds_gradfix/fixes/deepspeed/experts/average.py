@@ -18,7 +18,7 @@ def _probe() -> None:
 
 
 def _divide_first(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
-    """DeepSpeed divides by the number of an expert's copies, which leaves this factor."""
+    """DeepSpeed divides only by the number of an expert's copies, so divide by the remaining factor first."""
     import torch.distributed as dist
 
     for _, param, _ in optimizer.params_in_ipg_bucket:

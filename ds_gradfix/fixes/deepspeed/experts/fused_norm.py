@@ -29,7 +29,7 @@ def _of_gradients(
     expert_tensors: dict[str, list[torch.Tensor]],
     norm_type: Any = 2,
 ) -> Any:
-    """Other callers pass gradients, which have none of their own."""
+    """Replace each weight by its gradient. Other callers pass gradients, which have no `.grad` and so stay."""
     gradients = {
         name: [each if each.grad is None else each.grad for each in tensors] for name, tensors in expert_tensors.items()
     }

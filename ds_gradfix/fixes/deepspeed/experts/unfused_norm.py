@@ -30,7 +30,7 @@ def _experts_of(wrapper: Fp16Optimizer) -> list[Any]:
 
 
 def _has_experts(wrapper: Fp16Optimizer) -> bool:
-    """A stage without any must still join the sum of the others."""
+    """A pipeline stage without experts counts too, since it must join the other stages' all-reduce."""
     from deepspeed.utils.bwc import bwc_pipeline_parallel_world_size
 
     return bool(expert_groups()) and (bool(_experts_of(wrapper)) or bwc_pipeline_parallel_world_size(wrapper.mpu) > 1)

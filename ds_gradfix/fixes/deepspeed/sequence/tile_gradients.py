@@ -25,7 +25,7 @@ def _cuts_the_flat_gradient() -> bool:
 
 
 def _tile_by_tile(gradient: torch.Tensor, count: int) -> torch.Tensor:
-    """Stock cuts the memory into consecutive pieces, which are the tiles only if the batch is one sequence."""
+    """Lay the tiles end to end. Stock cuts memory into consecutive pieces, which are tiles only for a batch of one."""
     import torch
 
     return torch.cat([tile.reshape(-1) for tile in gradient.chunk(count, 1)]).view(gradient.shape)
@@ -40,7 +40,7 @@ def _sequence_by_sequence(gradient: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _in_tile_order(original: Original, ctx: Any, gradient: torch.Tensor, is_tiled: bool, position: int) -> Any:
-    """`position` is that of the tiled input among the results."""
+    """`position` is the index of the tiled input's gradient among the results."""
     is_mixed = is_tiled and len(gradient) > 1 and ctx.shards > 1
     results = list(original(ctx, _tile_by_tile(gradient, ctx.shards) if is_mixed else gradient))
     if len(results[position]) > 1 and ctx.shards > 1:
@@ -50,7 +50,7 @@ def _in_tile_order(original: Original, ctx: Any, gradient: torch.Tensor, is_tile
 
 
 def _mlp_backward(original: Original, ctx: Any, gradient: torch.Tensor) -> Any:
-    return _in_tile_order(original, ctx, gradient, True, 2)
+    return _in_tile_order(original, ctx, gradient, is_tiled=True, position=2)
 
 
 def _note_reduction(original: Original, *args: Any) -> Any:

@@ -18,7 +18,7 @@ def _probe() -> None:
 
 
 def _present_autocast() -> Callable[[], Any] | None:
-    """What enters the autocast that is on now."""
+    """A function that enters the autocast that is on now, or None if none is."""
     import torch
     from deepspeed.accelerator import get_accelerator
 
@@ -33,7 +33,7 @@ def _present_autocast() -> Callable[[], Any] | None:
 
 
 class _Recomputation:
-    """A function that runs without autocast keeps stock's results, so autocast comes only once a dtype has failed."""
+    """Turns autocast on only after a dtype error, so that a function that runs without it keeps stock's results."""
 
     def __init__(self, function: Callable[..., Any], autocast: Callable[[], Any]) -> None:
         self._function, self._autocast, self._needs_autocast = function, autocast, False

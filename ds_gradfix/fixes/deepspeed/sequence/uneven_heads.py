@@ -29,7 +29,7 @@ def _takes_local_heads_for_all() -> bool:
 def _split_by_key_heads(
     original: Original, layer: Any, query: torch.Tensor, key: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Stock learns the number from the first uneven tensor, and so parts query heads from their key head."""
+    """Stock takes the number of heads from the first uneven tensor, and so parts query heads from their key head."""
     from deepspeed import comm
     from deepspeed.module_inject.tp_shard import get_num_kv_heads, set_num_kv_heads
 

@@ -15,14 +15,13 @@ _PREFETCH_SIZE = "_PartitionedParameterCoordinator__prefetch_bucket_sz"
 
 
 def _probe() -> None:
-    hooks = Target("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.setup_zero_stage3_hooks")
-    hooks.expect(uses=["reset_step", "register_forward_pre_hook"])
+    Target(f"{seams.OFFLOAD}.setup_zero_stage3_hooks").expect(uses=["reset_step", "register_forward_pre_hook"])
     seams.ENTER_MODULE.expect(uses=["is_complete_trace", "_invalidate_trace"])
     Target(f"{seams.COORDINATOR}.__init__").expect(uses=[_PREFETCH_SIZE])
 
 
 def _start_training_without_prefetching(original: Original, coordinator: Any) -> Any:
-    """The order itself stays, since DeepSpeed learns from it which weights to release early."""
+    """Only prefetching pauses. The recorded order stays, since it tells DeepSpeed which weights to release early."""
     result = original(coordinator)
     if not _HAS_TRAINED.of(coordinator):
         import torch

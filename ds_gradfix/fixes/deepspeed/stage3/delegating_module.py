@@ -20,29 +20,23 @@ def _probe() -> None:
 
 
 def _hiding_the_functions(original: Original, offload: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-    """DeepSpeed makes a module's functions unless `hasattr` finds them. So none is in sight until all are made."""
-    hidden = _HIDDEN.get(offload)
-    if hidden is not None:
-        original(offload, module, *args, **kwargs)
-        hidden.append((module, _taken_from(module)))
-        return
+    """DeepSpeed skips a module on which `hasattr` finds hook functions, so hide them until every module has its own."""
+    is_root = _HIDDEN.get(offload) is None  # `original` recurses into the children
     hidden = _HIDDEN.of(offload)
     try:
-        _hiding_the_functions(original, offload, module, *args, **kwargs)
+        original(offload, module, *args, **kwargs)
+        hidden.append((module, {name: vars(module).pop(name) for name in _FUNCTIONS if name in vars(module)}))
     finally:
-        _HIDDEN.drop(offload)
-        for each, functions in hidden:  # children first
-            if _is_answered_for(each):
-                PATCH.acted()
-            vars(each).update(functions)
+        if is_root:
+            _HIDDEN.drop(offload)
+            _put_back(hidden)
 
 
-def _taken_from(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: vars(module).pop(name) for name in _FUNCTIONS if name in vars(module)}
-
-
-def _is_answered_for(module: torch.nn.Module) -> bool:
-    return _FUNCTIONS[0] not in vars(module) and hasattr(module, _FUNCTIONS[0])
+def _put_back(hidden: list[tuple[torch.nn.Module, dict[str, Any]]]) -> None:
+    for module, functions in hidden:  # children first
+        if _FUNCTIONS[0] not in vars(module) and hasattr(module, _FUNCTIONS[0]):  # the wrapped module has answered
+            PATCH.acted()
+        vars(module).update(functions)
 
 
 PATCH = Patch(

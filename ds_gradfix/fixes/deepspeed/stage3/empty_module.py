@@ -12,12 +12,11 @@ from . import seams
 if TYPE_CHECKING:
     import torch
 
-_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
-
 
 def _probe() -> None:
-    split_off = Target(f"{_COORDINATOR}._fetch_sub_module_impl")
-    (split_off if split_off.exists() else Target(f"{_COORDINATOR}.fetch_sub_module")).expect(uses=["fetch_numel"])
+    split_off = Target(f"{seams.COORDINATOR}._fetch_sub_module_impl")
+    fetch = split_off if split_off.exists() else Target(f"{seams.COORDINATOR}.fetch_sub_module")
+    fetch.expect(uses=["fetch_numel"])
 
 
 def _look_for_empty(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> None:
@@ -36,7 +35,7 @@ def _make_available(params: Iterable[Param]) -> None:
 
 
 def _before_fetch(original: Original, coordinator: Coordinator, sub_module: torch.nn.Module) -> Any:
-    """The fetch that follows starts no gather for a total of no elements, and then insists that all have arrived."""
+    """DeepSpeed's fetch skips the gather if there are no elements to fetch, yet asserts that all parameters arrive."""
     from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
     from deepspeed.utils import z3_leaf_module
 
@@ -46,7 +45,7 @@ def _before_fetch(original: Original, coordinator: Coordinator, sub_module: torc
 
 
 def _before_gather(original: Original, coordinator: Coordinator, params: Collection[Param], *args: Any) -> Any:
-    """A prefetch, which would fail to join the parameter from its shards, since no rank has one."""
+    """A prefetch would fail to join an empty parameter from its shards, since no rank has one."""
     _make_available(params)
     return original(coordinator, params, *args)
 

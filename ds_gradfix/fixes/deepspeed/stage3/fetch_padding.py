@@ -31,7 +31,7 @@ def _fetches_by_all_reduce(context: Any) -> bool:
 
 
 def _clear_padding(original: Original, context: Any, params: Collection[Param]) -> Any:
-    """At each fetch, because a step or a load writes the padding again from the fp32 copy."""
+    """Runs at each fetch, because a step or a load writes the padding again from the fp32 copy."""
     result = original(context, params)
     rank, examined = context.get_partition_rank(), _EXAMINED.of(context)
     last = max((param.ds_id for param in params), default=0)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Collection
+from typing import Any, Collection
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from ....views.parameter import Param
 from ....views.stage3 import Coordinator, Stage3, coordinator_of
 from . import seams
 
-if TYPE_CHECKING:
-    pass
-
 
 def _probe() -> None:
-    methods = Target("deepspeed.runtime.zero.partition_parameters:Init._convert_to_deepspeed_param")
+    methods = Target(f"{seams.INIT_CONTEXT}._convert_to_deepspeed_param")
     methods.expect(uses=["params_by_group"])
     inner = methods.own_code()[-1].__code__.co_consts
     names = next(code.co_names for code in inner if getattr(code, "co_name", "") == "all_gather_coalesced")
@@ -30,7 +27,7 @@ def _count_groups(original: Original, optimizer: Stage3, *args: Any, **kwargs: A
 
 
 def _in_order(original: Original, coordinator: Coordinator, params: Collection[Param], *args: Any) -> Any:
-    """They come as a set, whose order follows their addresses."""
+    """The parameters come as a set, whose order follows their addresses and so differs between ranks."""
     if len({id(param.ds_process_group) for param in params}) > 1:
         PATCH.acted()
     return original(coordinator, sorted(params, key=attrgetter("ds_id")), *args)

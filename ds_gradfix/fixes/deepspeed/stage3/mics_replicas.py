@@ -18,11 +18,11 @@ def _probe() -> None:
 
 
 def _install(edits: Edits) -> None:
-    """On the subclass alone: plain ZeRO-3 asks several times for each gradient."""
+    """Override the method on MiCS alone, since plain ZeRO-3 calls it several times for each gradient."""
     from deepspeed.runtime.zero.mics import MiCS_Optimizer
 
     def partition_group(optimizer: Any, param: Any) -> Any:
-        groups = getattr(param, "comm", None)  # DeepSpeed names the cause if it is missing
+        groups = getattr(param, "comm", None)  # if it is missing, MiCS raises its own error
         if groups is None or (groups.param_repli_size or 1) == 1:
             return getattr(super(MiCS_Optimizer, optimizer), _METHOD)(param)
         PATCH.acted()

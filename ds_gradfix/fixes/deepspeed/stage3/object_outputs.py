@@ -20,7 +20,7 @@ def _probe() -> None:
 
 
 class _Watch:
-    """Looks at each module's first output, and stays only on those that return such an object."""
+    """Looks at each module's first output, and keeps its hook only where ZeRO-3 cannot open that output."""
 
     def __init__(self, optimizer: Stage3) -> None:
         from deepspeed.utils import z3_leaf_module
@@ -59,7 +59,7 @@ def _watch_outputs(original: Original, optimizer: Stage3, *args: Any, **kwargs: 
 
 
 def _define_flag(edits: Edits) -> None:
-    """0.14.4 reads it before it warns of such an object, and has never set it."""
+    """0.14.4 reads `warned` before it warns of an output that it cannot open, but never defines it."""
     from deepspeed.runtime.zero import utils
 
     if not hasattr(utils, "warned"):

@@ -8,7 +8,7 @@ from ....containers import found_in
 
 
 def entries_in(output: Any, module: Any) -> tuple[list[Any], bool]:
-    """The tensors, and whether ZeRO-3 has found them, and so will gather the module's weights for its backward."""
+    """The output's tensors, and whether ZeRO-3 has hooked them, and so will gather the weights for the backward."""
     import torch
 
     tensors = found_in(output, torch.Tensor) or found_in(getattr(output, "__dict__", None), torch.Tensor)
@@ -18,5 +18,5 @@ def entries_in(output: Any, module: Any) -> tuple[list[Any], bool]:
 
 
 def _gathers(node: Any, module: Any) -> bool:
-    """ZeRO-3 puts such a node on each tensor in a tuple, list or dict."""
+    """Whether `node` gathers `module`'s weights. ZeRO-3 puts one on each tensor in a tuple, list or dict."""
     return type(node).__name__.startswith("PreBackwardFunctionForModule") and node.module is module

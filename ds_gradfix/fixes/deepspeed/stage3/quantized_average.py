@@ -18,7 +18,7 @@ def _probe() -> None:
     last_line = last_line[: last_line.index("view")]
     if "global_world_size" in last_line:
         raise NotNeeded("the sum is already divided by the number of ranks")
-    if last_line.count("num_nodes") != 2:  # of chunks, and the divisor
+    if last_line.count("num_nodes") != 2:  # once as the number of chunks, once as the divisor
         raise Unrecognised("all_to_all_quant_reduce averages in an unknown way")
 
 
@@ -27,7 +27,7 @@ def _averaged(gradients: Sequence[torch.Tensor], shards: Sequence[torch.Tensor])
     from deepspeed.accelerator import get_accelerator
 
     per_node, ranks = get_accelerator().device_count(), comm.get_world_size()
-    # Stock reduces the others unquantized, and averages those rightly.
+    # Stock reduces vectors and sizes that do not divide evenly unquantized, and averages those rightly.
     quantized = [per_node > 1 and gradient.dim() != 1 and not gradient.numel() % (2 * ranks) for gradient in gradients]
     if any(quantized):
         PATCH.changed_results(f"the gradients of matrices were {per_node} times too large")

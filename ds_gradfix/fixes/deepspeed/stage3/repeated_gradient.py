@@ -33,7 +33,7 @@ def _guard_from_now_on(engine: Engine) -> None:
 
 
 def _guard(optimizer: Stage3) -> list[Any]:
-    """Ranks may use different parts of a leaf module, so zero-stage3-leaf-gradients makes room for those."""
+    """Leaf modules are left to zero-stage3-leaf-gradients, since ranks may use different parts of one."""
     holder = weakref.ref(optimizer)
     return [
         param.register_hook(functools.partial(_make_room, holder, weakref.ref(param)))

@@ -6,7 +6,7 @@ pass that keeps its graph.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ....registry import Handler, Original, Patch, Target, Unrecognised
 from ....views.engine import Engine
@@ -15,31 +15,25 @@ from ..passes import events
 from ..passes.record import live_engines
 from . import seams
 
-if TYPE_CHECKING:
-    import torch
-
 _GATHERS, _RELEASES = "applied_pre_backward_ref_cnt", "ds_grads_remaining"
-_OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
 
 
 def _probe() -> None:
     for name in ("_register_deepspeed_module", "_register_hooks_recursively"):
-        if (register := Target(f"{_OFFLOAD}.{name}")).exists():
+        if (register := Target(f"{seams.OFFLOAD}.{name}")).exists():
             register.expect(uses=[_GATHERS, _RELEASES])
             return
     raise Unrecognised("ZeRO-3 hooks its modules in an unknown way")
 
 
-class _Counts:
-    """A model's counts as they were before a pass."""
+def _keep_counts(engine: Engine) -> Callable[[], None]:
+    """Note the model's counts before a pass, and return the function that restores them after it."""
+    model = engine.module
+    states = [vars(module) for module in model.modules()]
+    counts = [(state, key, state[key]) for state in states for key in (_GATHERS, _RELEASES) if key in state]
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        states = [vars(module) for module in model.modules()]
-        self._before = [(state, key, state[key]) for state in states for key in (_GATHERS, _RELEASES) if key in state]
-
-    def give_back(self) -> None:
-        used = [(state, key, before, state[key]) for state, key, before in self._before if state[key] < before]
+    def give_back() -> None:
+        used = [(state, key, before, state[key]) for state, key, before in counts if state[key] < before]
         if not used:
             return
         PATCH.acted()
@@ -53,15 +47,13 @@ class _Counts:
                 if key == _RELEASES and state[key] == before:
                     state[key] = after
 
-        hook = self._model.register_forward_pre_hook(take_back_unused, prepend=True)
+        hook = model.register_forward_pre_hook(take_back_unused, prepend=True)
+
+    return give_back
 
 
 def _is_stage3(engine: Engine) -> bool:
     return engine.zero_optimization_stage() == 3
-
-
-def _keep_counts(engine: Engine) -> Callable[[], None]:
-    return _Counts(engine.module).give_back
 
 
 def _grad(original: Original, *args: Any, **kwargs: Any) -> Any:

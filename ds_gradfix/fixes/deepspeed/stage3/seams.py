@@ -4,6 +4,8 @@ from ....registry import Seam
 
 OPTIMIZER = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+OFFLOAD = "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload"
+INIT_CONTEXT = "deepspeed.runtime.zero.partition_parameters:Init"
 
 INIT = Seam(
     f"{OPTIMIZER}.__init__",
@@ -37,9 +39,9 @@ READ_FROM_OUTSIDE = Seam(
     order=("zero-stage3-diverging-ranks", "zero-stage3-lockstep", "zero-stage3-leaf-gradients"),
     aliased=False,
 )
-GATHER_SEVERAL = Seam("deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced")
+GATHER_SEVERAL = Seam(f"{INIT_CONTEXT}._allgather_params_coalesced")
 
-# If the ranks have diverged, that is the cause to name.
+# Lockstep goes first, so that ranks that have diverged get its error and not one about a symptom.
 REDUCE = Seam(
     f"{OPTIMIZER}._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads",
     order=("zero-stage3-lockstep", "zero-gradient-twice", "zero-stage3-diverging-ranks", "zero-stage3-bucket-count"),
@@ -59,8 +61,7 @@ STEP = Seam(
     order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
 END_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__exit__")
-HOOK_MODULE = Seam("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload._register_deepspeed_module")
-INIT_CONTEXT = "deepspeed.runtime.zero.partition_parameters:Init"
+HOOK_MODULE = Seam(f"{OFFLOAD}._register_deepspeed_module")
 BEFORE_GATHER = Seam(f"{INIT_CONTEXT}._ensure_availability_of_partitioned_params")
 WAIT_FOR_FETCH = Seam("deepspeed.runtime.zero.partition_parameters:AllReduceCoalescedHandle.wait", aliased=False)
 _COALESCED = "deepspeed.runtime.comm.coalesced_collectives"

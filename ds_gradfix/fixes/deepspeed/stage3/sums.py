@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine
@@ -13,9 +13,6 @@ from ....views.zero import as_micro_batch, at_boundary
 from ..passes import events
 from ..zero.tally import Tally
 from . import seams
-
-if TYPE_CHECKING:
-    pass
 
 
 def _probe() -> None:
@@ -81,7 +78,7 @@ def _complete_at_boundary(original: Original, optimizer: Stage3) -> Any:
 
 
 def _complete_before_step(original: Original, optimizer: Stage3) -> Any:
-    """With unmanaged accumulation, no backward pass is at the boundary."""
+    """With unmanaged accumulation no backward pass is at the boundary, so the step has to complete the sums."""
     if (tally := _tally_of(optimizer)) is not None and tally.incomplete:
         tally.complete(optimizer)
     return _start_again(original, optimizer)

@@ -28,7 +28,7 @@ def _keeping_the_index(original: Original, optimizer: Zero, *args: Any, **kwargs
     buckets = buckets_of(optimizer)
     index = buckets[0].index if buckets else 0
     result = original(optimizer, *args, **kwargs)
-    if len(buckets) > 1:  # all have been reduced, but the caller turns to the other buffer of one alone
+    if len(buckets) > 1:  # every bucket has been sent, but the caller switches buffers in only one
         get_accelerator().current_stream().wait_stream(optimizer.reduction_stream)
         PATCH.acted()
     elif index:

@@ -7,7 +7,7 @@ from ....views.zero import Zero
 
 
 def overlaps(optimizer: Zero) -> bool:
-    """Without `contiguous_gradients`, ZeRO-1/2 waits for the whole device before each reduction."""
+    """False without `contiguous_gradients`, where ZeRO-1/2 waits for the whole device before each reduction."""
     from deepspeed.accelerator import get_accelerator
 
     has_buffers = optimizer.overlap_comm and optimizer.contiguous_gradients

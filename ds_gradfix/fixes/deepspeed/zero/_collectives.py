@@ -11,7 +11,7 @@ from ....peers.hosts import integers
 
 
 def least_over_ranks(values: Sequence[int], group: Any) -> list[int]:
-    """The host waits for it."""
+    """The minimum of each value over the group. It blocks the host until the result is there."""
     if torch.distributed.get_world_size(group) == 1:
         return list(values)
     tensor = integers(values, get_accelerator().current_device_name())

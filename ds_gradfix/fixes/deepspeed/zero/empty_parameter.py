@@ -22,7 +22,7 @@ def _probe() -> None:
 
 @contextlib.contextmanager
 def _frozen(params: Iterable[Param]) -> Iterator[None]:
-    """Not for good: scripts use an empty parameter to make a checkpoint's output need a gradient."""
+    """The freeze must not last: scripts use an empty parameter to make a checkpoint's output need a gradient."""
     trainable = [param for param in params if param.requires_grad]
     for param in trainable:
         param.requires_grad = False
@@ -48,7 +48,7 @@ def _leave_out(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _keep_in_turn(original: Original, *args: Any, **kwargs: Any) -> None:
-    """Taking one out would deal the others to different places than they have in stock's checkpoints."""
+    """Leave nothing out: round robin would then place the other parameters differently from stock's checkpoints."""
     try:
         original(*args, **kwargs)
     except AssertionError as error:
@@ -62,7 +62,7 @@ def _keep_in_turn(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def _list_with_the_frozen(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
-    """Or `zero_to_fp32` would find them nowhere."""
+    """Save the left-out parameters as frozen ones, or `zero_to_fp32` would not find them."""
     with _frozen(_LEFT_OUT.get(engine.optimizer) or ()):
         return original(engine, *args, **kwargs)
 

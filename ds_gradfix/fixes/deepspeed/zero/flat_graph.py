@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from . import seams
-from .seams import OPTIMIZER
 
 if TYPE_CHECKING:
     import torch
 
 
 def _probe() -> None:
-    constructor = Target(f"{OPTIMIZER}.__init__")
+    constructor = Target(f"{seams.OPTIMIZER}.__init__")
     if "flatten_on_accelerator" in constructor.words():  # renamed with the fix
         raise NotNeeded("the flat buffer is already detached")
     constructor.expect(uses=["flatten_on_gpu", seams.FLATTEN.name])

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.parameter import Param
 from ....views.zero import Zero, replicas_of
 from . import seams
-
-if TYPE_CHECKING:
-    pass
 
 _GRADIENT_TO_REDUCE = Target(f"{seams.OPTIMIZER}.get_gradient_for_reduction")
 
@@ -31,7 +28,7 @@ def _averages_a_copy(optimizer: Zero) -> bool:
 
 
 def _convert_first(original: Original, optimizer: Zero, param: Param, i: int) -> Any:
-    """Then DeepSpeed finds the sum in the dtype that it wants, and makes no copy."""
+    """Convert the sum to the optimizer's dtype, or DeepSpeed would average a converted copy and discard it."""
     if param.grad is not None:  # before 0.16.5, overlap_comm gets here with the last micro-batch not yet added
         param.grad_accum = param.grad if param.grad_accum is None else param.grad_accum + param.grad
         param.grad = None

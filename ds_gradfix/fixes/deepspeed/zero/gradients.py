@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ....views.parameter import Param
 from ....views.zero import Zero
-
-if TYPE_CHECKING:
-    pass
 
 Send = Callable[[Zero, Any, int], Any]  # puts a gradient in a ZeRO-1/2 bucket: (optimizer, parameter, group number)
 

@@ -5,7 +5,7 @@ These releases reduce gradients only at the end of `engine.backward`. The step n
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from ....errors import GradfixError
 from ....registry import Handler, NotNeeded, Original, Patch, Target
@@ -17,9 +17,6 @@ from ..engine import seams as engine_seams
 from ..passes import events
 from . import seams
 from .gradients import open_buckets
-
-if TYPE_CHECKING:
-    pass
 
 
 def _probe() -> None:
@@ -44,7 +41,7 @@ def _open_first(original: Original, optimizer: Zero, param: Param, i: int) -> An
 
 
 def _holds_unreduced_gradients(engine: Engine) -> bool:
-    """Before the boundary, or with the engine's reduction off, the script may be about to see to them itself."""
+    """False before the boundary, or with the engine's reduction off, since the script may yet reduce them itself."""
     if not (engine.is_gradient_accumulation_boundary() and engine.enable_backward_allreduce):
         return False
     optimizer = cast(Zero, engine.optimizer)

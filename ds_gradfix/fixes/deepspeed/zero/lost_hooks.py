@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ....registry import Handler, Original, Patch
 from ....views.graph import accumulator_of
@@ -12,14 +12,11 @@ from ... import TORCH
 from ..stage3 import seams as stage3_seams
 from . import seams
 
-if TYPE_CHECKING:
-    pass
-
 
 def _holding_the_node(original: Original, param: Param, hook: Callable[..., Any]) -> Any:
     node = accumulator_of(param)
     handle = original(param, hook)
-    # The optimizer keeps the handle while it wants the hook. A record would end with the patch, and the hook for good.
+    # The optimizer keeps the handle. A `Field` would free the node when the patch is undone, and lose the hook.
     handle.gradfix_node = node
     return handle
 

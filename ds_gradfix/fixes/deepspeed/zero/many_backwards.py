@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....errors import GradfixError
 from ....registry import Field, Handler, NotNeeded, Original, Patch
@@ -12,9 +12,6 @@ from ....views.wrappers import has_zero12
 from ....views.zero import Zero, at_boundary, has_compact_sums, host_gradient, is_zenflow, offloads, uses_muon
 from ..passes import events
 from . import seams
-
-if TYPE_CHECKING:
-    pass
 
 
 def _drops_device_sums() -> bool:
@@ -96,7 +93,7 @@ def _add_to_host_gradient(original: Original, optimizer: Zero, param: Param, *ar
 
 
 def _keeps_no_host_sum(optimizer: Zero) -> bool:
-    """Some releases keep none if the config has one accumulation step."""
+    """Some releases keep no running sum on the host if the config has one accumulation step."""
     return optimizer.gradient_accumulation_steps == 1 and seams.KEEP_GRADIENT.used("gradient_accumulation_steps")
 
 

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.parameter import Param
 from ....views.zero import Zero, as_micro_batch, at_boundary, offloads
 from . import seams
 
-if TYPE_CHECKING:
-    pass
-
 
 def _stores_later_sums() -> bool:
-    """Try it on one number: the fix only removes an `else`, which leaves no trace in the names that the code uses."""
+    """Run the method on one number, since the upstream fix only removes an `else` and changes no name in the code."""
     import torch
 
     host_sum, gradient, scratch = torch.ones(3, 1, device="cpu")

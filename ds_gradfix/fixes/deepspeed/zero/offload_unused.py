@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....views.parameter import Param
@@ -10,9 +10,6 @@ from ....views.zero import Zero, as_micro_batch, at_boundary, host_gradient, hos
 from . import seams
 from .gradients import give_zero_gradient
 from .tally import Tally
-
-if TYPE_CHECKING:
-    pass
 
 
 def _probe() -> None:
@@ -61,7 +58,7 @@ def _complete_at_boundary(original: Original, optimizer: Zero) -> Any:
 
 
 def _complete_before_step(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
-    """With unmanaged accumulation, no backward pass is at the boundary."""
+    """With unmanaged accumulation no backward pass is at the boundary, so the step has to complete the sums."""
     if (tally := _TALLY.of(optimizer)).incomplete:
         _complete(optimizer, tally)
     return original(optimizer, *args, **kwargs)

@@ -8,19 +8,17 @@ from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
 from ....views.zero import Zero, is_zenflow
 from . import seams
 
-_BEFORE_FORWARD = Target(f"{seams.OPTIMIZER}.clear_backward_seen_flag")
-
 
 def _probe() -> None:
     seams.EPILOGUE.expect(uses=["_use_compact_grad_partition_buffer", "_epilogue_ran_this_backward"])
     if "grad_accum" in seams.EPILOGUE.words():
         raise NotNeeded("the local sums are freed as the pass ends")
-    _BEFORE_FORWARD.expect(uses=["grad_accum"])
+    Target(f"{seams.OPTIMIZER}.clear_backward_seen_flag").expect(uses=["grad_accum"])
 
 
 def _free_reduced_sums(original: Original, optimizer: Any) -> Any:
     is_compact = optimizer._use_compact_grad_partition_buffer  # whether a group's reduced sums lie elsewhere
-    if optimizer._epilogue_ran_this_backward and _FREED.of(optimizer):  # a forward call resets the first
+    if optimizer._epilogue_ran_this_backward and _FREED.of(optimizer):  # a forward call resets DeepSpeed's flag
         PATCH.changed_results(on_every_rank=False)
     result = original(optimizer)
     groups = (group for number, group in enumerate(optimizer.bit16_groups) if is_compact(number))

@@ -20,14 +20,14 @@ class Tally:
         self._patch, self._has_mattered = patch, False
 
     def note_gradients(self, numbers: AbstractSet[int]) -> AbstractSet[int]:
-        """Returns those for which this is the first gradient of the step."""
+        """Returns the parameters for which this is the first gradient of the step."""
         fresh = numbers - self.summed
         self.summed |= fresh
         self.zeroed -= numbers
         return fresh
 
     def report_unless_zero(self, buffer: torch.Tensor | None) -> None:
-        """For a buffer that stock would misuse. Looks only until one has mattered, as looking makes the host wait."""
+        """Report a nonzero buffer that stock would misuse. Reading one blocks the host, so none is read after a hit."""
         if buffer is not None and (self._has_mattered or buffer.any()):
             self._has_mattered = True
             self._patch.changed_results(on_every_rank=False)

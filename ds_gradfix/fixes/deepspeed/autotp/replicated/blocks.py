@@ -18,13 +18,13 @@ from .region import region_before
 
 _ROWS = tuple(getattr(layers, name) for name in ("LinearAllreduce", "SubParamLinearAllreduce") if hasattr(layers, name))
 _COLUMNS = tuple(getattr(layers, name) for name in ("LinearLayer", "SubParamLinearLayer") if hasattr(layers, name))
-_CUT_THEIR_INPUT = ("LmHeadLinearAllreduce", "LinearAllreduceWithReplicatedInput")  # which all ranks have whole
+_CUT_THEIR_INPUT = ("LmHeadLinearAllreduce", "LinearAllreduceWithReplicatedInput")  # every rank has the input whole
 _SAME = 0.01  # the relative difference up to which the ranks' gradients are copies of one another
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
 
 class _Sum:
-    """A gradient hook. DeepSpeed or the script may have hung a sum there already, which the first gradient shows."""
+    """A hook that sums a gradient over the ranks, unless the first one shows that another hook has done so already."""
 
     def __init__(self, group: Any) -> None:
         self._group = group

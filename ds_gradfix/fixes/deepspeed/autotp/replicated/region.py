@@ -6,7 +6,7 @@ from typing import Any, Iterable, NamedTuple
 
 import torch
 
-# Backward nodes above which every rank has the whole gradient again, and the one below which it had.
+# The backward nodes that bound a sharded region. Outside it, every rank has the whole gradient.
 _ENTRIES = {f"{name}Backward" for name in ("ColumnParallel", "AsyncColumnParallel", "ScatterToTensorParallelRegion")}
 _EXIT = "RowParallelBackward"
 

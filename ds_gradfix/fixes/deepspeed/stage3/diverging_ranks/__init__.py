@@ -38,7 +38,7 @@ def _collective(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _let_orders_differ(edits: Edits) -> None:
-    """Each rank records its own order of modules. Other users of the comparison keep it."""
+    """Each rank records its own order of modules, so the coordinator must not compare them. Other callers still do."""
     from deepspeed.runtime.zero import partitioned_param_coordinator as module
 
     edits.set(module, _COMPARE_ORDERS, lambda numbers: None)

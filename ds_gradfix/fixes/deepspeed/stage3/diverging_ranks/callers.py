@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 
-
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+from .....views.graph import is_in_a_pass
 
 
 class Callers:
@@ -34,20 +32,20 @@ class Callers:
         self._passes[self._has_gradients] += 1
 
     def restart_count(self) -> None:
-        """All ranks are at the same point between passes."""
+        """Call it only where all ranks are known to be at the same point between passes."""
         self._passes.clear()
 
     def is_training_thread(self) -> bool:
-        return threading.get_ident() == self._trainer or _is_in_backward()
+        return threading.get_ident() == self._trainer or is_in_a_pass()
 
     def place(self) -> str:
-        """Nothing outside the modules of the team's models."""
+        """The module and pass that the caller is in, or an empty string outside the modules of the team's models."""
         name = self._running_module() or self._module_in_backward()
-        has_gradients = self._has_gradients or _is_in_backward()
+        has_gradients = self._has_gradients or is_in_a_pass()
         return name and f"{name} (pass {self._passes[has_gradients]}{'' if has_gradients else ' without gradients'})"
 
     def _running_module(self) -> str:
-        """DeepSpeed's own stack of modules keeps those that an error, or a checkpoint's early stop, has left."""
+        """Reads Python's stack. DeepSpeed's keeps modules that an error, or a checkpoint's early stop, has left."""
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             module = frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
@@ -58,7 +56,7 @@ class Callers:
 
     def _module_in_backward(self) -> str:
         """ZeRO-3 puts a node at the outputs and the inputs of each module. Find inputs that come before any outputs."""
-        waiting: list[Any] = [torch._C._current_autograd_node()] if _is_in_backward() else []
+        waiting: list[Any] = [torch._C._current_autograd_node()] if is_in_a_pass() else []
         seen, entered = set(), set()
         while waiting:
             node = waiting.pop()

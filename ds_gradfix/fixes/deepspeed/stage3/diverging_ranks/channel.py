@@ -71,7 +71,7 @@ class Channel:
 
 
 class _Wait:
-    """It lasts as long as one of the job's process group would, or until no rank is running."""
+    """One wait for the peers. It times out with the job's process group, or sooner if no rank can go on."""
 
     def __init__(self, whereabouts: Whereabouts) -> None:
         self._whereabouts, self._started = whereabouts, time.monotonic()
@@ -98,7 +98,7 @@ class _Wait:
 
 
 def _on_the_jobs_group(text: str, device: torch.device) -> list[str] | None:
-    """Every other collective of that group follows a round, so the ranks call them all in one order."""
+    """A round without the hosts' sockets. It is safe because the group's other collectives each follow a round."""
     hosts, encoded = HostGroup(None, device), text.encode()
     digest = int.from_bytes(hashlib.sha256(encoded).digest()[: _WORD - 1], "little")
     least, negated_most, negated_length = hosts.least([digest, -digest, -len(encoded)])

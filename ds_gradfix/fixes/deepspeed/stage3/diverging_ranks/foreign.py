@@ -12,7 +12,7 @@ from .team import free_team
 
 
 def serve_until_all_call(name: str, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-    """A background thread, such as a checkpoint writer's, has no fixed place among the rounds."""
+    """Collectives of a background thread, such as a checkpoint writer's, pass: they have no place among the rounds."""
     team = free_team()
     if team is None or not team.callers.is_training_thread() or group.size() == 1:
         return original(group, *args, **kwargs)

@@ -32,7 +32,7 @@ def join_team(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> 
         return
     refuse_unsupported(engine)
     optimizer = cast("Reducer | None", as_stage3(engine.optimizer))
-    confirm_peers(engine, () if optimizer is None else ranks_of(None))  # building it holds barriers
+    confirm_peers(engine, () if optimizer is None else ranks_of(None))  # an optimizer is built with barriers
     start_team(torch.device(engine.device)).add(engine.module, optimizer)
 
 
@@ -73,7 +73,7 @@ def gather_for_modules(original: Original, coordinator: Fetcher, params: Collect
 def gather_directly(
     original: Original, init: Any, param_list: Sequence[Param], async_op: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
-    """DeepSpeed sends them in the order of the list, and in another way if it does not wait."""
+    """The intent keeps the list's order and `async_op`, since both decide which collectives DeepSpeed runs."""
     if (team := free_team()) is None:
         return original(init, param_list, async_op, *args, **kwargs)
     with team.turn():
@@ -128,7 +128,7 @@ def note_clear(original: Original, optimizer: Reducer, *args: Any, **kwargs: Any
 
 
 def discard_together(engine: Engine) -> None:
-    """A peer may still be sending the pass that is dropped."""
+    """Wait for the peers, which may still be sending the pass that is dropped."""
     optimizer = cast(Reducer, engine.optimizer)
     if (team := _team_of(optimizer)) is not None:
         with team.turn():
@@ -160,7 +160,7 @@ def _end_served_pass(optimizer: Reducer, sums: SumHistory) -> None:
 
 
 def read_together(original: Original, optimizer: Reducer, param: Param) -> Any:
-    """A peer that runs more backward passes must have added them first."""
+    """Wait for the peers, since one that runs more backward passes must add them before the gradient is read."""
     if (team := _team_of(optimizer)) is not None:
         with team.turn():
             team.wait_for(Intent(Kind.SCRIPT_COLLECTIVE, [param.ds_id], detail="safe_get_full_grad for"))

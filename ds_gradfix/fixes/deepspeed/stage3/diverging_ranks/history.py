@@ -17,7 +17,7 @@ MODEL_COLLECTIVE_ADVICE = (
 
 
 class SumHistory:
-    """Of one optimizer. Each rank holds a shard of everybody's sum, so all must clear it between the same additions."""
+    """One optimizer's reductions. Each rank holds a shard of the sum, so all must clear it after the same reduction."""
 
     def __init__(self, number: int) -> None:
         self.number = number

@@ -56,7 +56,7 @@ class Ruling(NamedTuple):
 
 
 def decide(everyone: Sequence[Intent]) -> Ruling | None:
-    """The same on every rank. None if no rank can go on."""
+    """What to do next, which comes out the same on every rank. None if no rank can go on."""
 
     def ranks_at(*kinds: Kind) -> list[int]:
         return [rank for rank, intent in enumerate(everyone) if intent.kind in kinds]

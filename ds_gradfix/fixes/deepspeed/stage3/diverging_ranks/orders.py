@@ -22,7 +22,7 @@ def start_pass(original: Original, coordinator: Fetcher) -> Any:
 
 
 def forget_outdated(original: Original, module: torch.nn.Module, parameter: torch.Tensor) -> Any:
-    """A router may first read an expert's weight late in the job. DeepSpeed's order then lacks it, and it raises."""
+    """A router may first read an expert's weight late in the job. DeepSpeed raises if its order lacks the weight."""
     if id(parameter) not in getattr(module, "_external_params", ()):
         for coordinator in _coordinators:
             if coordinator.is_complete_trace():

@@ -28,9 +28,7 @@ def refuse_unsupported(engine: Any) -> None:
         wrapper.own_schedule(): wrapper.own_schedule(),
         "the Muon optimizer": wrapper.wraps and uses_muon(optimizer),
         "DeepCompile": uses_deepcompile(engine),
-        "the hybrid engine": engine._config.hybrid_engine.enabled
-        if hasattr(engine._config, "hybrid_engine")
-        else False,
+        "the hybrid engine": hasattr(engine._config, "hybrid_engine") and engine._config.hybrid_engine.enabled,
         type(optimizer).__name__: not (wrapper.is_exact() or only_infers(engine)),
     }
     if found := [name for name, is_used in features.items() if is_used]:

@@ -1,10 +1,10 @@
 """The other places at which a ZeRO-3 rank can block on its peers."""
 
 from .....registry import Seam
-from ..seams import OPTIMIZER
+from ..seams import INIT_CONTEXT, OPTIMIZER
 
 # For `GatheredParameters`, and a parameter that is read outside its module.
-GATHER_DIRECTLY = Seam("deepspeed.runtime.zero.partition_parameters:Init._all_gather")
+GATHER_DIRECTLY = Seam(f"{INIT_CONTEXT}._all_gather")
 # For `safe_get_full_grad`, which reads this rank's shard before its collective.
 READ_GRADIENT = Seam(f"{OPTIMIZER}.get_fp32_grad_for_param")
 DESTROY_GROUP = Seam("torch.distributed.distributed_c10d:destroy_process_group")

@@ -63,7 +63,7 @@ class Team:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Holds a round together with the collectives that it allows, which start no round of their own."""
+        """Keep other threads out of a round and the collectives that it allows. Those start no round of their own."""
         with self._lock:
             before, _thread.has_turn = _thread.has_turn, True
             try:
@@ -72,7 +72,7 @@ class Team:
                 _thread.has_turn = before
 
     def fetch(self, kind: Kind, params: Sequence[Param], receive: Receive, detail: str = "") -> None:
-        """Serve until all ranks lack the same of `params`, for DeepSpeed to gather, or this rank lacks none."""
+        """Serve until this rank has all of `params`, or all ranks lack the same ones, which DeepSpeed then gathers."""
         while ids := [param.ds_id for param in params if param.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
             intent = Intent(kind, ids, detail=detail)
             if (everyone := self.channel.exchange(intent)) is None:
@@ -97,7 +97,7 @@ class Team:
         self.channel.close()
 
     def _settle(self, own: Intent, everyone: list[Intent], receive: Receive = lambda param: None) -> bool:
-        """Whether this rank's wait is over."""
+        """Do what `decide` rules for this round. Returns whether this rank's wait is over."""
         if (decision := decide(everyone)) is None:
             PATCH.acted()
             words = by_rank({rank: intent.in_words(self._names) for rank, intent in enumerate(everyone)})
@@ -148,7 +148,7 @@ _teams: PerDefaultGroup[list[Team]] = PerDefaultGroup(list)
 
 
 def start_team(device: torch.device) -> Team:
-    """The job's team. The first call makes it, and all ranks must make that together."""
+    """The job's team. The first call creates it, and all ranks must make that call together."""
     if not _teams():
         _teams().append(Team(device))
     return _teams()[0]

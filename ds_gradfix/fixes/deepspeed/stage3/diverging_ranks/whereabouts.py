@@ -47,7 +47,7 @@ class Whereabouts:
         self.watchdog = Watchdog(self, min(SECONDS_A_LOOK, self.limit / 30))
 
     def of_all(self) -> Sighting:
-        """For a rank that is in a round."""
+        """Where every rank is. Only a rank that is in a round may ask."""
         posts = [self._now() if rank == self._rank else self._read(rank) for rank in range(self._size)]
         outside = [post for post in posts if not post.is_in_round]
         words = by_rank({rank: post.words for rank, post in enumerate(posts)})

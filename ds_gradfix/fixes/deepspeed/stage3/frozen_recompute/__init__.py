@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .....registry import Handler, NotNeeded, Patch, Target, lazy_module
 from .... import TORCH
+from ..seams import OFFLOAD
 from . import seams
 
 _handlers = lazy_module(f"{__name__}.handlers")
@@ -18,7 +19,7 @@ def _probe() -> None:
 def _counts_inputs_across_forwards() -> bool:
     """0.16.0 to 0.16.7 start a module's count only if `hasattr` does not find it."""
     for name in ("_register_deepspeed_module", "_register_hooks_recursively"):
-        if (register := Target(f"{seams.OFFLOAD}.{name}")).exists():
+        if (register := Target(f"{OFFLOAD}.{name}")).exists():
             hooks = register.own_code()[-1].__code__.co_consts
             return any("ds_grads_remaining" in getattr(hook, "co_consts", ()) for hook in hooks)
     return False

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointError
 
 from .....errors import GradfixError
 from .....registry import Original
+from .....views.graph import is_in_a_pass
 from . import PATCH
 
 
@@ -66,8 +67,8 @@ def allow_released_weights(original: Original, frame: Any, gid: Any) -> None:
 
 
 def count_inputs_once(original: Original, offload: Any, module: torch.nn.Module) -> Any:
-    """Backward releases a module after its last input. Counted again by a recomputation, that one never comes."""
-    is_counted_again = torch._C._current_graph_task_id() != -1 and vars(module).get("ds_grads_remaining")
+    """Backward releases a module when its count of inputs reaches zero, so a recomputation must not add to it."""
+    is_counted_again = is_in_a_pass() and vars(module).get("ds_grads_remaining")
     if is_counted_again and any(not param.requires_grad for param in module.parameters(recurse=False)):
         vars(module)["ds_grads_remaining"] = 0
     return original(offload, module)

@@ -20,7 +20,7 @@ _HOOKS_TO_COME = "_remaining_grad_acc_hooks"
 
 
 def _leaves_of(optimizer: Stage3) -> list[Leaf]:
-    """None if the hooks have been removed, as by DeepCompile, which reduces by itself."""
+    """Empty if the hooks have been removed, as by DeepCompile, which reduces by itself."""
     return [Leaf(optimizer, module) for module in optimizer.leaf_parameters] if optimizer._leaf_module_hooks else []
 
 
@@ -41,7 +41,7 @@ def follow_leaves(original: Original, optimizer: Stage3, *args: Any, **kwargs: A
 
 
 def forget_the_trace(original: Original, module: torch.nn.Module, parameter: torch.Tensor) -> Any:
-    """A leaf that is never called has its parts gathered as `module` reads them. The recorded order lacks a new one."""
+    """An uncalled leaf's weights are gathered as `module` reads them. A first read outdates the recorded order."""
     optimizer = (_OPTIMIZER.get(getattr(parameter, "ds_z3_leaf_module", None)) or (lambda: None))()
     if optimizer is not None and id(parameter) not in getattr(module, "_external_params", ()):
         coordinator: Any = coordinator_of(optimizer)
@@ -57,7 +57,7 @@ def reduce_the_rest(original: Original, optimizer: Stage3) -> Any:
     for leaf in leaves:
         if leaf.awaits_reduction or (stray and not stray.isdisjoint(map(id, leaf.params))):
             leaf.reduce(optimizer)
-    if vars(optimizer).get(_HOOKS_TO_COME):  # a leaf's hook has stayed away, and the next pass must count afresh
+    if vars(optimizer).get(_HOOKS_TO_COME):  # a leaf's hook has not fired, and the next pass must count afresh
         vars(optimizer)[_HOOKS_TO_COME] = 0
     return original(optimizer)
 

@@ -24,7 +24,7 @@ class Leaf:
         self._stock_would_crash = False
         self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self._module = module
-        # From 0.18.0. Before it DeepSpeed hooks the inputs, which serves whatever a leaf returns.
+        # Empty before 0.18.0, where DeepSpeed hooks a leaf's inputs instead, which works whatever the leaf returns.
         self._stock_hooks = {
             handle.id: module._backward_hooks[handle.id]
             for handle in optimizer._leaf_module_hooks
@@ -68,7 +68,7 @@ class Leaf:
             self._stock_would_crash = True
             PATCH.acted()
             optimizer.parameter_offload.pre_sub_module_backward_function(self._module)
-        if reduce_buckets_holding(optimizer, self.params):  # from a later call of the same leaf
+        if reduce_buckets_holding(optimizer, self.params):  # the gradients of a later call of the same leaf
             PATCH.acted()
         self.awaits_reduction = bool(self._stock_hooks)
 

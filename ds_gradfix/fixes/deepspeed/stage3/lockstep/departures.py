@@ -13,7 +13,7 @@ from .....peers.watchdog import Watchdog
 
 
 class Departures:
-    """All `ranks` must create theirs, and then meet, before one of them departs."""
+    """Every one of `ranks` must create its instance, and then pass a barrier, before any of them calls `depart`."""
 
     def __init__(self, patch_id: str, ranks: Sequence[int]) -> None:
         self.collectives = 0  # that this rank has started

@@ -42,7 +42,7 @@ def join_peers(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any)
         return
     lockstep = _locksteps().get(ranks) or Lockstep(ranks)
     HANDSHAKE.post(group)
-    original(optimizer, *args, **kwargs)  # holds barriers
+    original(optimizer, *args, **kwargs)  # its barriers ensure that every rank has posted
     HANDSHAKE.confirm(group, met=ranks)
     _locksteps()[ranks] = lockstep
     lockstep.names.update({param.ds_id: name for name, param in optimizer.module.named_parameters()})
@@ -80,7 +80,7 @@ def before_reduce(original: Original, optimizer: Stage3, *args: Any, **kwargs: A
 
 def before_pass(original: Original, coordinator: Coordinator) -> Any:
     member = _OF_COORDINATOR.of(coordinator)
-    if member and not coordinator.is_complete_trace():  # only then does it hold collectives
+    if member and not coordinator.is_complete_trace():  # only then does `reset_step` run collectives
         member.lockstep.note((PASS,), coordinator, member.group)
     try:
         return original(coordinator)

@@ -63,7 +63,7 @@ class Lockstep:
         self._checks_left, self._lone_gathers_left = _CHECKS_PER_JOB, _LONE_GATHERS_PER_JOB
 
     def note_departure(self, module: torch.nn.Module, position: int, recorded: Sequence[Any]) -> None:
-        """The peers hear of it only with the next collective: one rank alone may call modules that need none."""
+        """The peers hear of a departure only at the next collective: one rank alone may call modules that need none."""
         before = _describe_module(recorded[position]) if position < len(recorded) else "nothing"
         self._departure = self._departure or (_describe_module(module), position, before)
 
@@ -80,7 +80,7 @@ class Lockstep:
             )
 
     def confirm_lone_gather(self, number: int, group: Any) -> None:
-        """No order of modules foretells it, so it is a departure whether or not one is recorded."""
+        """No recorded order foretells the gather of a single parameter, so the ranks confirm each as a departure."""
         self._confirm_departure(group)
         if self._lone_gathers_left <= 0:
             return

@@ -29,7 +29,7 @@ class FixedOrder:
         self._counted: list[str] = []
 
     def note_pass(self, sequence: Sequence[int] | None) -> None:
-        """None for one that has kept to the order."""
+        """`sequence` is None for a pass that has kept to the order."""
         self._passes += 1
         if sequence is None:
             return
@@ -41,7 +41,7 @@ class FixedOrder:
         job_store().add(self._counted[-1], 1)
 
     def have_all_left(self) -> bool:
-        """In some pass since the last step."""
+        """Whether all ranks have left the order in the same way, in some pass since the last step."""
         if not self._counted:
             return False
         get_accelerator().synchronize()

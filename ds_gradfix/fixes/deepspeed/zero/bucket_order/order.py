@@ -114,7 +114,7 @@ class BucketOrder:
         return self.new_elements > max(self._portion, least) and not self._has_sent_all
 
     def note_output(self, optimizer: Zero) -> None:
-        """The pass has reached the engine's output. Unlike its first gradient, that comes alike on all ranks."""
+        """The pass has reached the engine's output. Unlike first gradients, outputs come in one order on all ranks."""
         if not self.arrived:
             self._is_reached = None
             self._leads_line = LINE.join(self, optimizer)
@@ -198,7 +198,7 @@ class BucketOrder:
         self._has_sent_all = True
 
     def expect_last(self, numbers: AbstractSet[int]) -> None:
-        """So that no other gradient waits for these. All ranks must call it alike, between passes."""
+        """Move these to the end, so that no other gradient waits for them. All ranks call it alike, between passes."""
         self._last = numbers
         self.order = [number for number in self.order if number not in numbers]
         self._placed = len(self.order)
@@ -223,7 +223,7 @@ class BucketOrder:
         if own is None or own == (current := get_accelerator().current_stream()):
             send(optimizer, param, group)
             return
-        # Its memory belongs to its own stream, and the bucket that it may fill or flush is in use on this one.
+        # The gradient belongs to its own stream, but the bucket that it may fill or flush is in use on the current one.
         own.wait_stream(current)
         with get_accelerator().stream(own):
             send(optimizer, param, group)

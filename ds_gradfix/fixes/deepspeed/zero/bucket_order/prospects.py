@@ -23,7 +23,7 @@ class Prospects:
         self._is_whole = True
 
     def read(self, roots: Any) -> None:
-        """It visits the whole graph, once in a pass."""
+        """Visit the whole graph, at most once in a pass."""
         if self._shown is not None or roots is None:
             return
         self._shown, seen = set(), set()

@@ -24,11 +24,11 @@ class Order(Protocol):
 class _Line:
     def __init__(self) -> None:
         self._graph_task, self._is_computed = -1, False
-        # Weak, since a pass that raises leaves them here.
+        # Weak, since a pass that raises leaves its members here.
         self._members: weakref.WeakKeyDictionary[Order, Callable[[], Zero | None]] = weakref.WeakKeyDictionary()
 
     def join(self, order: Order, optimizer: Zero) -> bool:
-        """Returns whether it is sure that nobody comes before it."""
+        """Returns whether `order` is sure to be first in the line."""
         graph_task = torch._C._current_graph_task_id()
         if graph_task == -1:
             return order not in self._members
@@ -76,7 +76,7 @@ class _Line:
 
 
 def will_get_gradient(param: Param) -> bool:
-    """In the running pass, which may be for some `inputs` only."""
+    """Whether the running pass, which may be for some `inputs` only, will add to the parameter's gradient."""
     node = accumulator_of(param)
     return node is not None and torch._C._will_engine_execute_node(node)
 

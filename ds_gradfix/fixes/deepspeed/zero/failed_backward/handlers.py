@@ -52,7 +52,7 @@ _SNAPSHOT = Field(PATCH.id, _Snapshot, close=_Snapshot.close)
 
 
 def before_foreign_pass(engine: Engine) -> None:
-    """The engine may not notice this pass either, as in a loop that takes Fisher information."""
+    """Wind up a cleared pass now: the engine may miss the new one too, as in a loop for Fisher information."""
     wrapper, unfinished = wrapper_of(engine.optimizer), passes_of(engine).step.left.get(Left.UNFINISHED)
     if unfinished is not None and unfinished.clears.has_emptied(p for p in wrapper.parameters() if p.requires_grad):
         wind_up(engine, Next.PASS)
@@ -118,7 +118,7 @@ def _drop(engine: Engine, cleared: set[Any]) -> None:
 
 
 def forget_users(original: Original, gathering: Any, *exception: Any) -> Any:
-    """Until its step, ZeRO-3 counts some weights of a pass as in use, and asserts that none such is released."""
+    """ZeRO-3 counts some weights of a pass as in use until the step, and asserts if a script's gather releases one."""
     if gathering.enabled and not is_in_a_pass() and not _is_in_a_module():
         for param in gathering.params:
             if param.ds_active_sub_modules:

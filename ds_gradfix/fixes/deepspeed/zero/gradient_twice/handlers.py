@@ -157,7 +157,7 @@ def forget_pass(engine: Engine) -> None:
 
 
 def name_repeated(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
-    """ZeRO-3 fails a bare assertion here. Merging the entries is unsafe, because another stream fills the bucket."""
+    """Explain ZeRO-3's bare assertion on a parameter that is twice in a bucket. Merging would race another stream."""
     bucket = bucket_to_reduce(optimizer, args)
     if len(set(map(id, bucket))) < len(bucket):
         counts = collections.Counter(map(id, bucket))
