@@ -62,7 +62,7 @@ def follow_flag(flag: Mapping[str, Any]) -> None:
     if wanted is not None:
         _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
         if wanted.audit:
-            from ..checking.config_flag import audit_next_engine
+            from ..checking.automatic import audit_next_engine
 
             audit_next_engine(lambda config: settings.from_config(config, known_ids).audit)
         if wanted.check:

@@ -10,7 +10,7 @@ from ..registry import Edits, Framework, Original, Registry, State, Target
 
 
 class Announcer:
-    """Trainers import frameworks that the job never uses, so an import is no reason to speak."""
+    """Logs a framework's lines when the job first uses it. An import is no sign of use: trainers import many."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -63,7 +63,7 @@ class Announcer:
         from ..registry.releases import installed_version, is_too_old
 
         decisions, selection = self._registry.decisions(framework), self._registry.selection
-        is_said_already = is_too_old(framework, installed_version(framework))  # for all that were not asked for
+        is_said_already = is_too_old(framework, installed_version(framework))  # by `note_use`, for all but `enable`
         for patch in self._registry.patches(framework):
             state, reason, is_unasked_for = decisions[patch.id]
             if is_said_already and patch.id not in selection.enable:

@@ -10,9 +10,8 @@ from ..registry.releases import may_hold
 
 # The values that each fact may have: several where the config says "auto". A fact that is missing may have any.
 Facts = Dict[str, AbstractSet[object]]
-Configs = Sequence[
-    Mapping[str, Sequence[object]]
-]  # alternatives; each names facts, with the values that expose a fault
+# Alternatives. Each names facts, with the values that expose a fault.
+Configs = Sequence[Mapping[str, Sequence[object]]]
 EITHER = frozenset({True, False})
 _AUTO: Any = object()
 _WORDS = {"true": True, "false": False}
@@ -62,9 +61,9 @@ def _zero(config: Mapping[str, Any]) -> Facts:
     if isinstance(config.get("zero_optimization"), bool):  # the oldest form
         return {"zero_stage": {int(config["zero_optimization"])}, "offload": {False}}
     stage = _setting(config, "zero_optimization.stage", 0, lambda v: range(4).index(int(v)), "0, 1, 2, 3")
-    device = _setting(config, "zero_optimization.offload_optimizer.device", "none", str, "a device")
+    new_form = _offloaded_to("zero_optimization.offload_optimizer.device")(config)
     old_form = _flag(config, "zero_optimization.cpu_offload")
-    offload = _test(device, lambda name: name != "none") if old_form == {False} else old_form
+    offload = new_form if old_form == {False} else old_form
     return {"zero_stage": {0, 1, 2, 3} if stage is _AUTO else {stage}, "offload": offload}
 
 

@@ -39,7 +39,7 @@ class Checkers:
         """Why the checkers cannot work, or nothing. The first rank to decide does so for all."""
         if self.size == 1:
             return ""
-        # Once the device has finished this step's collectives, the other ranks are past their start.
+        # Once the device has finished this step's collectives, every rank that checks has had time to sign in.
         torch.zeros(1, device=device).item()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while (present := self._store.add(f"{self._key}/present", 0)) < self.size:
@@ -51,7 +51,7 @@ class Checkers:
         return "" if decision == _EVERYONE else decision
 
     def is_first_to_speak(self) -> bool:
-        """For checkers that cannot work, and may lack the lowest rank."""
+        """Picks the rank that says why the check gives up, since the lowest rank may not have started one."""
         return bool(self._store.add(f"{self._key}/spoken", 1) == 1)
 
     def _decide(self, proposal: str) -> str:
@@ -66,7 +66,7 @@ class Checkers:
         return values
 
     def reduce(self, sums: Sequence[torch.Tensor] = (), maxima: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """One collective for each kind, and one wait for the device. The results are doubles on the host."""
+        """One collective for the sums, one for the maxima, and one wait for the device. Gives doubles on the host."""
         flats, works = [], []
         for operation, group in ((dist.ReduceOp.SUM, sums), (dist.ReduceOp.MAX, maxima)):
             if group:

@@ -12,9 +12,9 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from ..registry import Original
 from ..views.cuda import is_capturing
 
-Original = Callable[..., Any]
 UNSEEN = "a CUDA graph ran work that no hook can see"
 
 
@@ -35,7 +35,7 @@ class _Graphs:
 
     @contextlib.contextmanager
     def making_callables(self) -> Iterator[None]:
-        """Their warm-up passes, on sample inputs, are no part of the training either."""
+        """Around `make_graphed_callables`, whose warm-up passes on sample inputs are no part of the training."""
         self._makers += 1
         try:
             yield

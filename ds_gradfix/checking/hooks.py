@@ -40,7 +40,7 @@ class ObserverEdits(Edits):
 
 
 def _make_graphed_callables(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """It refuses a module that has hooks, and allows them afterwards."""
+    """The original refuses a module that has hooks, so ours are taken off for the call."""
     given = args[0] if args else kwargs.get("callables", kwargs.get("modules"))
     modules = [each for each in (given if isinstance(given, (tuple, list)) else [given]) if isinstance(each, nn.Module)]
     lifted = [

@@ -19,10 +19,10 @@ class Job(Protocol):
 
     @property
     def steps_taken(self) -> int:
-        """Skipped ones included."""
+        """Counts the steps that the optimizer skipped too."""
 
     def ranks(self) -> dist.ProcessGroup | None:
-        """Those that take the steps together."""
+        """The group that takes the steps together. None is the whole job."""
 
     def stages(self) -> int: ...
 
@@ -30,7 +30,7 @@ class Job(Protocol):
         """Raises `UnknownLayout`."""
 
     def rules(self) -> Rules:
-        """Of the step that is about to be taken."""
+        """The rules of the step that is about to be taken."""
 
     def follow_steps(self, edits: Edits, around_step: Callable[..., Any], on_end: Callable[[], object]) -> None:
         """Send optimizer steps to `around_step(original, *args, **kwargs)`. Call `on_end` if the job is destroyed."""

@@ -16,7 +16,7 @@ Key = Tuple[str, Optional[int]]  # a parameter's name and stage
 class Mismatch(NamedTuple):
     parameter: str
     step: int  # counted from 1
-    ratio: float  # of what was found to what is right, along the latter
+    ratio: float  # what was found, projected onto what is right, as a multiple of it
     error: float  # the norm of their difference, over the norm of what is right
     cause: str  # the likely one
     stage: int | None = None  # None without a pipeline
@@ -40,7 +40,7 @@ class LossWeight(NamedTuple):
 class Report:
     steps: list[int] = dataclasses.field(default_factory=list)  # those that were judged
     parameters: list[Key] = dataclasses.field(default_factory=list)  # those that were compared
-    outside_optimizer: list[Key] = dataclasses.field(default_factory=list)  # which got a gradient all the same
+    outside_optimizer: list[Key] = dataclasses.field(default_factory=list)  # those with a gradient, in no optimizer
     unsampled: list[Key] = dataclasses.field(default_factory=list)  # whose gradient was zero in every sampled element
     findings: list[Mismatch] = dataclasses.field(default_factory=list)
     audit_findings: list[Finding] = dataclasses.field(default_factory=list)

@@ -12,6 +12,7 @@ from ..views.layout import UnknownLayout
 from . import words
 from .audit.findings import Finding
 from .audit.merged import MergedAudit
+from .audit.watch import MOST_SKIPPED_STEPS
 from .checkers import Checkers
 from .job import Job
 from .judging.step import NOTHING_ARRIVED, Judge, Judgement
@@ -20,7 +21,6 @@ from .options import CheckOptions
 from .report import Mismatch, Report
 from .window import Window
 
-MOST_SKIPPED_STEPS = 50  # in a row: enough for a loss scale to fall from 2**32 to 1
 MOST_DOUBTED_STEPS = 5  # in a row
 
 
@@ -30,9 +30,8 @@ class Check:
     def __init__(self, job: Job, options: CheckOptions) -> None:
         self.report, self.finished = Report(), False
         self.job, self.options = job, options
-        self._checkers = Checkers(
-            job.ranks(), f"{options.steps},{options.every},{options.raises} from {job.steps_taken}"
-        )
+        terms = f"{options.steps},{options.every},{options.raises} from {job.steps_taken}"
+        self._checkers = Checkers(job.ranks(), terms)
         self.speaks, self.ranks = self._checkers.speaks, self._checkers.size
         self._edits = Edits()
         self._judge: Judge | None = None
@@ -133,7 +132,7 @@ class Check:
         report, self._skipped, self._doubted = self.report, 0, 0
         known = len(report.findings)
         judge.enter(judgement, report)
-        if judgement.audit_is_clear:  # which spares a collective
+        if judgement.audit_is_clear:  # on every rank, so no collective is needed to merge it
             self._audit = None
         if self._audit is not None:
             self._ledger.audit_is_clear = self._audit.finish_if_all_train()
@@ -162,7 +161,7 @@ class Check:
             self._give_up(reason)
 
     def _tell(self, news: list[Mismatch]) -> None:
-        """A fault as soon as it is seen, and once. Otherwise one report, after the first steps."""
+        """Log each new fault at once. Without a fault, log one report after the first steps."""
         report, causes = self.report, frozenset(finding.cause for finding in news)
         is_due = len(report.steps) == self.options.steps
         if causes and causes not in self._said:

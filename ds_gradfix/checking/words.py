@@ -29,7 +29,7 @@ def lines(report: Report) -> list[str]:
 
 
 def mismatch(findings: Sequence[Mismatch], report: Report) -> list[str]:
-    """Of the findings of one step."""
+    """The lines for the findings of one step."""
     groups: list[list[Mismatch]] = []
     for finding in findings:
         group = next((group for group in groups if _are_alike(group[0], finding)), None)
@@ -68,9 +68,8 @@ def loss_weights(weights: Sequence[LossWeight]) -> str:
         return f"{texts[0]} for each of {len(texts)}" if len(texts) > 1 and len(set(texts)) == 1 else ", ".join(texts)
 
     is_right = all(math.isclose(*weight, rel_tol=0.01) for weight in weights)
-    return shown(each.given for each in weights) + (
-        "" if is_right else f" (asked for: {shown(w.wanted for w in weights)})"
-    )
+    given = shown(each.given for each in weights)
+    return given if is_right else f"{given} (asked for: {shown(each.wanted for each in weights)})"
 
 
 def _is_scaled(finding: Mismatch) -> bool:
@@ -87,9 +86,8 @@ def _what(group: Sequence[Mismatch]) -> str:
     its, worst = "its" if len(group) == 1 else "their", max(each.error for each in group)
     if _is_scaled(group[0]):
         ratio = sorted(each.ratio for each in group)[len(group) // 2]
-        return (
-            "got none" if abs(ratio) < 1e-12 else f"got {ratio:.3g} {'of' if 0 < ratio < 1 else 'times'} {its} gradient"
-        )
+        times = "of" if 0 < ratio < 1 else "times"
+        return "got none" if abs(ratio) < 1e-12 else f"got {ratio:.3g} {times} {its} gradient"
     size = "wrong" if worst > 100 else f"off by {'up to ' * (len(group) > 1)}{100 * worst:.3g}%"
     return f"got a gradient that is {size}" if group[0].of == GRADIENT else f"had values that are {size}"
 

@@ -56,7 +56,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse_config(path: Path, text: str) -> Mapping[str, Any]:
-    """With the parser that DeepSpeed uses."""
+    """Uses hjson, as DeepSpeed does, so that the same files are accepted."""
     import hjson
 
     try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from ..checking.audit.findings import counted
 from ..fixes import DEEPSPEED, MEGATRON
-from .output import counted, paragraph
+from .output import paragraph
 
 MAX_LINES = 20
 Entry = Mapping[str, Any]
@@ -91,7 +92,7 @@ def _in_full(title: str, faults: Sequence[Entry]) -> list[str]:
 
 
 def _in_short(faults: Sequence[Entry], room: int) -> list[str]:
-    """As many in full as leave a line for naming the rest."""
+    """Describes as many faults as fit in `room` lines, and counts the rest in one line."""
     lines = ["Applies:"] if faults else []
     for shown, fault in enumerate(faults):
         described, rest = _described(fault), faults[shown:]

@@ -32,7 +32,7 @@ def megatron_for(script: Path | None) -> MegatronSource | None:
 
 
 def _through_import_hooks() -> importlib.machinery.ModuleSpec | None:
-    """As an editable install is found."""
+    """An editable install is found by an import hook, and not on `sys.path`."""
     hooks = [finder for finder in sys.meta_path if finder is not importlib.machinery.PathFinder]
     return next(filter(None, (hook.find_spec("megatron", None) for hook in hooks if hasattr(hook, "find_spec"))), None)
 

@@ -11,12 +11,8 @@ from typing import Iterator, Sequence
 WIDTH = 120
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def paragraph(text: str, indent: int = 0, max_lines: int | None = None) -> list[str]:
-    """Patch ids stay whole."""
+    """Never breaks a line at a hyphen, so that patch ids stay whole."""
     first, later = " " * indent, " " * (indent + 2)
     return textwrap.wrap(
         text,

@@ -121,7 +121,7 @@ def _run_from_json(fields: Mapping[str, Any]) -> tuple[Run, Finished]:
 
 
 def _output_of(verdict: Verdict) -> str | None:
-    """Less the user's name and the host's, with which NCCL starts its lines."""
+    """A failed run's last output, without the home folder or the host's name, with which NCCL starts its lines."""
     if verdict.right:
         return None
     home, text = os.path.expanduser("~").rstrip("/"), verdict.output[-_KEPT_OUTPUT:]

@@ -39,9 +39,8 @@ def main(options: argparse.Namespace) -> int:
     elif options.all:
         print(table([("PATCH", "STATE", "REASON"), *((row.id, row.state.value, row.reason) for row in rows)]))
     else:
-        print(
-            grouped([row for row in rows if row.version or row.framework in broken or row.state is not State.PENDING])
-        )
+        installed = [row for row in rows if row.version or row.framework in broken or row.state is not State.PENDING]
+        print(grouped(installed))
     return 0
 
 

@@ -119,6 +119,6 @@ def _choose_device(wanted: str) -> tuple[str, gpus.Machine]:
 
 
 def _workers_for(machine: gpus.Machine) -> int:
-    """Most fixtures have two ranks."""
+    """One worker for every two cores, since most fixtures have two ranks, as far as the GPUs' memory allows."""
     fitting = [gpu["memory_mib"] // _GPU_MIB_A_WORKER for gpu in machine.gpus]
     return max(1, min(_MOST_WORKERS, (os.cpu_count() or 1) // 2, *fitting))

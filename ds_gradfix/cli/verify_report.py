@@ -6,10 +6,11 @@ import math
 import time
 from typing import Any
 
+from ..checking.audit.findings import counted
 from ..verify.outcome import Outcome, Row
 from ..verify.schedule import Run, Schedule
 from ..verify.trial import Verdict
-from .output import counted, table
+from .output import table
 
 
 def _duration(seconds: float) -> str:
@@ -59,9 +60,8 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
 
 def _failure(row: Row, label: str) -> str:
     ways = " and ".join(way for way, verdict in row.by_communicators if verdict.result in ("wrong", "crash", "hang"))
-    return (
-        f"{row.entry.patch or row.entry.fixture} FAILED{ways and f' with {ways} communicators'}{label}: {row.patched}"
-    )
+    how = f" with {ways} communicators" if ways else ""
+    return f"{row.entry.patch or row.entry.fixture} FAILED{how}{label}: {row.patched}"
 
 
 def as_text(outcome: Outcome) -> str:

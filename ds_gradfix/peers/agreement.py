@@ -109,9 +109,9 @@ class Agreement:
             notice *= 4
         return self
 
-    def check(self, default_seconds: float = DEFAULT_SECONDS) -> None:
+    def check(self) -> None:
         """Raise `PeerError`, naming the ranks, unless all have posted the same statement within the time limit."""
-        self._wait_for_all(default_seconds)
+        self._wait_for_all()
         if self.is_unanimous():
             return
         others = self._absent_from(f"said/{self._statement}", self._ranks)
@@ -123,14 +123,14 @@ class Agreement:
             "Use the same release and settings of ds_gradfix on every rank."
         )
 
-    def statements(self, default_seconds: float = DEFAULT_SECONDS) -> dict[int, str]:
+    def statements(self) -> dict[int, str]:
         """What each rank has posted, for statements that may differ."""
-        self._wait_for_all(default_seconds)
+        self._wait_for_all()
         return {rank: self._statement_of(rank) for rank in self._ranks}
 
     def require(self, ranks: Sequence[int]) -> Agreement:
         """Apply the short time limit to just these ranks, for when a collective has brought only them together."""
-        self._wait_for_all(DEFAULT_SECONDS, ranks)
+        self._wait_for_all(ranks)
         return self
 
     def is_unanimous(self) -> bool:
@@ -155,8 +155,8 @@ class Agreement:
                 self._store.add(f"{prefix}/{counter}/by/{block}", 1 << bit)
                 self._store.add(f"{prefix}/{counter}", 1)
 
-    def _wait_for_all(self, default_seconds: float, ranks: Sequence[int] | None = None) -> None:
-        seconds = time_limit(default_seconds)
+    def _wait_for_all(self, ranks: Sequence[int] | None = None) -> None:
+        seconds = time_limit()
         if missing := self._missing_at(time.monotonic() + seconds, ranks):
             raise PeerError(
                 f"{_named(missing)} did not confirm the ds_gradfix patches for {self._subject} "

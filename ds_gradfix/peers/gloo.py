@@ -59,7 +59,7 @@ def connect(subject: str, ranks: Sequence[int], count: int = 1) -> Connection:
 
 
 def _device_that_starts(meeting: Meeting, way: Way) -> Any:
-    """On trial, since a group keeps the timeout that it was made with, and ours must end no running job."""
+    """Tries the device in a throwaway group, since a group keeps its timeout and a short one could end a job."""
     device = trial = None
     with meeting.noting_problems():
         create = dist.ProcessGroupGloo.create_device

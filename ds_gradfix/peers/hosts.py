@@ -73,7 +73,7 @@ class HostGroup:
 
 
 def integers(values: Sequence[int], device: Any) -> torch.Tensor:
-    """Without the wait for the device that `torch.tensor(values, device=device)` holds."""
+    """Like `torch.tensor(values, device=device)`, but does not wait for the device."""
     return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 

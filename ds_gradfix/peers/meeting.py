@@ -51,7 +51,7 @@ class Meeting:
 
     @contextlib.contextmanager
     def noting_problems(self, where: str = "") -> Iterator[None]:
-        """The first one stands, since it is about the address that was preferred."""
+        """Swallows an error and posts it. Only the first is kept, since it is about the preferred address."""
         try:
             yield
         except (OSError, RuntimeError, AttributeError) as error:  # torch can be built without gloo
@@ -67,13 +67,13 @@ class Meeting:
             )
 
     def _ways(self) -> list[Way]:
-        """Equally many on every rank."""
+        """The addresses to try, best first. Every rank has equally many, since they agree on each in turn."""
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         found = [Way(self._route), Way(routes.address_of_host_name())]
         return [Way(routes.address_of_interface(interface), interface), *found] if interface else [*found, Way("")]
 
     def _reaches_the_next_rank(self, way: Way, key: str, listening: contextlib.ExitStack) -> bool:
-        """A ring crosses every host."""
+        """Each rank tries only the next one, which is enough: the ring of all ranks crosses every host."""
         place = "-"
         with self.noting_problems():
             if way.address:

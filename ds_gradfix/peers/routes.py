@@ -29,7 +29,7 @@ def address_towards(host: str) -> str:
 
 
 def address_of_interface(name: str) -> str:
-    """Its IPv4 address, or else its IPv6 address, or nothing. A link-local one would name this host's interface."""
+    """Its IPv4 address, or else its IPv6 address, or nothing. A link-local one is of no use to other hosts."""
     import psutil
 
     held = psutil.net_if_addrs().get(name, ())
@@ -38,7 +38,7 @@ def address_of_interface(name: str) -> str:
 
 
 def address_of_host_name() -> str:
-    """torch's own choice."""
+    """The address that torch gives gloo by default, or nothing."""
     with contextlib.suppress(OSError):
         return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
     return ""

@@ -143,7 +143,7 @@ def _call(place: str) -> _Link:
 
 
 def _answer(server: socket.socket, token: str, count: int) -> list[_Link]:
-    """They have all called by now."""
+    """Accepts the children, which have all connected by now, and drops any caller that lacks the token."""
     links: list[_Link] = []
     server.settimeout(time_limit())
     while len(links) < count:

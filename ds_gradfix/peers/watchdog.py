@@ -17,7 +17,7 @@ class Watched(Protocol):
         """A count that grows while the rank gets on."""
 
     def look(self, is_stalled: bool, is_due: bool) -> None:
-        """On the thread. `is_due` says that it may use the job's store: in a stall, and less often in a long one."""
+        """Runs on the watchdog's thread. It may use the job's store if `is_due`: in a stall, and less often later."""
 
 
 class Watchdog:

@@ -24,7 +24,7 @@ _NOT_ENTERED = 126  # the exit code of a command that could not be started
 
 
 class NoView(GradfixError):
-    """This system does not allow one."""
+    """This system allows no throwaway view."""
 
 
 class Room(NamedTuple):
@@ -49,7 +49,7 @@ class View:
 
     @contextlib.contextmanager
     def fresh(self, shared: Mapping[str, str], added: Mapping[str, str]) -> Iterator[Callable[[], None]]:
-        """Gives a `preexec_fn` that enters it. End all processes in it before the block ends.
+        """Gives a `preexec_fn` that enters a new view. End all processes in the view before the block ends.
 
         `shared` has real folders, by their paths in the view. `added` has the texts of files that only the view holds.
         """
@@ -126,7 +126,7 @@ def _layer(room: Room) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _existing(folders: Sequence[str]) -> Iterator[list[str]]:
-    """Those that exist or can be made. What was made for nothing is removed again."""
+    """Gives the `folders` that exist or can be made. Those that it made are removed afterwards if still empty."""
     made: list[Path] = []
     for folder in map(Path, folders):
         with contextlib.suppress(OSError):

@@ -67,7 +67,7 @@ def bind(source: str, target: str) -> None:
 
 
 def bind_read_only(source: str, target: str) -> None:
-    """Unlike the next, it needs no `mount_setattr`, which came late. An `OSError` means that nothing was mounted."""
+    """One mount alone, which needs no `mount_setattr` (Linux 5.12). An `OSError` means that nothing was mounted."""
     locked = os.statvfs(source).f_flag & _LOCKED_FLAGS
     _mount(source, target, flags=_BIND)
     try:

@@ -58,7 +58,7 @@ class Mirror:
                 self._cover(place)
         for folder in KERNEL_FOLDERS:
             self.share(folder, folder)
-        if os.path.isdir(shared_memory):  # which holds people's data too
+        if os.path.isdir(shared_memory):  # not shared like the rest of /dev, since people keep data there
             self._rebuild(shared_memory, self._memory)
             for place in known:
                 if is_within(place, shared_memory):
@@ -147,7 +147,7 @@ class Mirror:
 
 
 def _make_mount_point(entry: str, path: str) -> None:
-    """It is closed, in case nothing can be mounted on it. A link needs no mount."""
+    """A folder gets no permissions, in case nothing can be mounted on it. A link is copied, and needs no mount."""
     mode = os.lstat(entry).st_mode
     if stat.S_ISLNK(mode):
         os.symlink(os.readlink(entry), path)

@@ -16,7 +16,7 @@ _MOST_OVERLAY_STARTS = 100
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Or equal to it."""
+    """A folder counts as within itself."""
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
@@ -40,13 +40,13 @@ def everyday_folders() -> list[str]:
 
 
 def _paths_in(command: Sequence[str]) -> list[str]:
-    """Whatever may be one, as in `--output_dir out`, `output_dir=out` or a shell line."""
+    """Every word that may be a path, as in `--output_dir out`, `output_dir=out` or a shell line."""
     parts = [part.strip("'\";") for word in command for part in (word, *word.replace("=", " ").split())]
     return _real(part for part in parts if part)
 
 
 def download_caches(command: Sequence[str]) -> list[str]:
-    """Of models and datasets. A variable may name a folder that holds the user's own work too, and that is no cache."""
+    """The caches of models and datasets, except any folder that holds the user's own work too."""
 
     def setting(*names: str, default: str) -> str:
         return os.path.expandvars(next(filter(None, map(os.environ.get, names)), default))
@@ -69,7 +69,7 @@ def download_caches(command: Sequence[str]) -> list[str]:
 
 
 def sockets() -> list[str]:
-    """Those of services such as name lookup or ssh-agent. Nothing can connect to one through an overlay."""
+    """The Unix sockets of services such as name lookup or ssh-agent. Nothing can connect to one through an overlay."""
     paths = {str(connection.laddr) for connection in psutil.net_connections("unix")}
     return _real(path for path in paths if path.startswith("/"))
 
@@ -96,6 +96,6 @@ def overlay_starts(likely: Sequence[str]) -> list[str]:
 
 
 def _folders_here() -> Iterator[str]:
-    """Often one is a link to a larger disk."""
+    """The working folder's subfolders, one of which is often a link to a larger disk."""
     with contextlib.suppress(OSError), os.scandir() as entries:
         yield from (entry.name for entry in itertools.islice(entries, _MOST_ENTRIES) if os.path.isdir(entry))

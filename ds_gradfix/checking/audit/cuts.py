@@ -46,7 +46,7 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
 def _is_in_dead_checkpoint() -> bool:
     """Whether this runs in a framework's reentrant checkpoint that backward will skip, as no input needs a gradient.
 
-    torch's own does the same in a single process, so that is the model's business.
+    torch's own checkpoint does not count: it loses the gradient in a single process too, so the model is at fault.
     """
     frame = inspect.currentframe()
     while frame is not None:
@@ -104,7 +104,7 @@ class Cuts:
         return calls is not None and calls.in_dead_checkpoint and not calls.with_autograd
 
     def explain(self, parameters: Iterable[str]) -> dict[str, tuple[str | None, str]]:
-        """For each: the module that keeps gradients from it, if one is known, and how it does."""
+        """For each parameter: the module that cuts off its gradient, if one is known, and the cause in words."""
         explain_once = functools.lru_cache(maxsize=None)(self._explain)
         return {name: explain_once(_parent(name)) for name in parameters}
 

@@ -27,7 +27,7 @@ def peak(tensor: Any) -> torch.Tensor | None:
 
 
 def _to_host(peaks: Mapping[str, torch.Tensor | None]) -> dict[str, float]:
-    """Waits once for each device."""
+    """Stacks the values first, so as to wait only once for each device and dtype."""
     groups: dict[Any, dict[str, torch.Tensor]] = {}
     for name, value in peaks.items():
         if value is not None:
@@ -91,7 +91,7 @@ class Gradients:
     def take(self, forgive_overflow: bool = False) -> dict[str, float]:
         """The peak of each parameter that got a gradient, since the last call.
 
-        With `forgive_overflow`, a non-finite one that a finite one followed belongs to a step that was skipped unseen.
+        With `forgive_overflow`, a non-finite peak gives way to the latest one: its step may have been skipped unseen.
         """
         largest = self._largest
         if forgive_overflow:

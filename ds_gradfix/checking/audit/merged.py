@@ -31,9 +31,9 @@ class MergedAudit:
         self._audit.finish()
 
     def finish_if_all_train(self) -> bool:
-        """Further steps could only show a gradient that is not finite, which the ledger sees too.
+        """End the audit once every parameter has had a nonzero gradient. Returns whether all have, with no finding.
 
-        Returns whether the audit has ended with nothing to say.
+        Further steps could only show a gradient that is not finite, which the ledger sees too.
         """
         return self._audit.has_seen_all_train() and not self._audit.finish()
 

@@ -37,7 +37,7 @@ class Audit:
     """`findings` fills as verdicts are reached, and is complete once `finished`. Also a context manager."""
 
     def __init__(self, model: Any, roots: dict[str, torch.nn.Module], steps: int, in_check: bool = False) -> None:
-        """`in_check`: the check speaks for it, and has an optimizer whose steps need no guessing."""
+        """With `in_check` the audit logs nothing, and does not guess the end of a step from cleared gradients."""
         self._say: Callable[[str], None] = (lambda _: None) if in_check else log.say
         self.findings: list[Finding] = []
         self.finished = False
@@ -77,7 +77,7 @@ class Audit:
         return self._nonzero.issuperset(self._gradients.parameters)
 
     def is_lost_in_checkpoint(self, parameter: str) -> bool:
-        """Whether it ran only in reentrant checkpoints whose inputs need no gradient, which nobody does on purpose."""
+        """Whether its module ran only in reentrant checkpoints whose inputs need no gradient, which nobody intends."""
         return self._cuts.is_lost_in_checkpoint(parameter)
 
     def __enter__(self) -> Audit:
@@ -96,7 +96,7 @@ class Audit:
         self._rank, self._stage = log.rank(), frameworks.stage_of(self._model)
 
     def _end_if_blind(self) -> None:
-        """A parameter whose gradient came from a graph would look untrained."""
+        """No hook sees a gradient that a CUDA graph makes, so its parameter would look untrained."""
         if not self.finished and self._unseen != GRAPHS.unseen:
             self._say(f"audit, rank {self._rank}: ended after {counted(self._steps, 'step')}, because {UNSEEN}")
             self._detach()
@@ -111,7 +111,7 @@ class Audit:
             self._gradients.refresh()
 
     def _optimizer_stepped(self, optimizer: Any, step: StepFacts) -> None:
-        # One that steps on copies of the weights is known only by the gradients that came before.
+        # An optimizer that steps on copies of the weights is known only by the gradients that came before.
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         ours = self._gradients.parameters.values()
         if self._gradients.arrived or any(id(each) in held or hasattr(each, "main_grad") for each in ours):

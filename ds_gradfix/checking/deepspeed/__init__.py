@@ -54,7 +54,7 @@ class DeepSpeedJob:
         return Rules(self.steps_taken + 1, clip, scale, engine.gradient_accumulation_steps(), skips_overflow)
 
     def _grad_scaler(self) -> Any:
-        """PyTorch's, which torch_autocast uses."""
+        """PyTorch's `GradScaler`, if the config's torch_autocast has made one."""
         without_zero = vars(self._engine).get("torch_autocast_z0_gradscaler")
         return without_zero or getattr(self._engine.optimizer, "torch_autocast_gradscaler", None)
 
@@ -88,7 +88,7 @@ class DeepSpeedJob:
                 if masters and not getattr(optimizer, "found_inf", False):  # how GradScaler has a fused optimizer skip
                     ledger.consumed.read(masters, clips, _pending_factor(optimizer, options))
                     ledger.consumed.count_in_norm(ledger.layout.only_clipped() if clips else ())
-            if masters and not unread and self._grad_scaler() is None:  # which each rank may skip for itself
+            if masters and not unread and self._grad_scaler() is None:  # a GradScaler may skip on one rank alone
                 on_ready()
 
         # Registered now, so as to come after the script's own hooks.
@@ -102,9 +102,8 @@ class DeepSpeedJob:
 
     def monitor(self, worst_error: float) -> None:
         if self._engine.monitor.enabled and self._engine.global_rank == 0:
-            self._engine.monitor.write_events(
-                [("Train/Samples/gradfix_error", worst_error, self._engine.global_samples)]
-            )
+            event = "Train/Samples/gradfix_error", worst_error, self._engine.global_samples
+            self._engine.monitor.write_events([event])
 
 
 def _pending_factor(optimizer: torch.optim.Optimizer, options: dict[str, Any]) -> torch.Tensor | float:

@@ -25,7 +25,7 @@ _LOSS_NODES = 32  # the script's own arithmetic on its losses lies this near the
 
 
 class _Mark:
-    """On one output of a node. Its gradient is multiplied by `factor`."""
+    """Kept in a node's metadata, to say that the gradient of its `output` is multiplied by `factor`."""
 
     def __init__(self, output: int, factor: float = 1.0) -> None:
         self.output, self.factor = output, factor
@@ -39,7 +39,7 @@ class Factors(NamedTuple):
 class Divisions:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._key = ledger, object()
-        self.exist = False  # in this release
+        self.exist = False  # whether this release divides in hooks at all
         self._fired: list[_Mark] = []
         self._flows: dict[Node, list[torch.Tensor]] = {}
         self._hooks = Hooks()
@@ -53,7 +53,7 @@ class Divisions:
             wrap_unaliased(edits, manager, "_make_backward_hook", self._make_hook)
 
     def _make_hook(self, original: Callable[..., Any], manager: Any, tensor: torch.Tensor) -> Any:
-        """Of any engine: one may feed another."""
+        """Watches the hooks of every engine, since one engine's output may be another's input."""
         hook, engine = original(manager, tensor), engine_of(manager)
         if engine is None or engine.gradient_accumulation_steps() == 1:
             return hook
@@ -115,7 +115,7 @@ class Divisions:
         return math.prod(mark.factor for mark in node.metadata.get(self._key, ()) if mark.output == output)
 
     def factors(self, roots: Sequence[torch.Tensor], right: float | None) -> Factors:
-        """After a pass. Where paths differ, the factor that is nearest to `right` is taken for the rule."""
+        """After a pass. Of several paths to a parameter, the one with the factor nearest to `right` is the rule."""
         query_error, self._query_error = self._query_error, 0.0
         if not (self._fired or self._has_constants or query_error):
             return Factors(1.0)
@@ -135,7 +135,7 @@ class Divisions:
         return Factors(common, Shares(factors, errors))
 
     def _dead_nodes(self) -> Collection[Node]:
-        """Waits for the device, in a pass that is most likely wrong."""
+        """The loss's terms with a weight of zero. Waits for the device, so ask only if the pass looks wrong."""
         return {node for node, flows in self._flows.items() if flows and not any(flows)}
 
     def _walk(self, roots: Sequence[torch.Tensor], dead: Collection[Node]) -> tuple[dict[int, set[float]], set[float]]:
@@ -163,7 +163,7 @@ class Divisions:
         while edges:
             node, output, factor = edges.pop()
             if node is not None and node not in dead:
-                state = node, float(f"{factor * self.on_edge(node, output):.12g}")  # whatever the order of the marks
+                state = node, float(f"{factor * self.on_edge(node, output):.12g}")  # rounded, so order cannot matter
                 if state not in seen:
                     seen.add(state)
                     yield state

@@ -15,12 +15,12 @@ def has_graph(value: Any) -> bool:
 
 
 def as_list(value: Any) -> list[Any]:
-    """Of the roots or gradients that `torch.autograd.backward` takes."""
+    """For the roots or gradients of `torch.autograd.backward`. Unlike `views.graph.as_list`, it takes None."""
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def wanted_weight(engine: Any, backward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> float:
-    """Of the loss in `backward(engine, loss, *args, **kwargs)`, whose other parameters differ between releases."""
+    """The weight that `backward(engine, loss, *args, **kwargs)` asks for. Its signature differs between releases."""
     divides = vars(engine).get("scale_wrt_gas")
     if divides is None:
         by_position = dict(zip(list(inspect.signature(backward).parameters)[2:], args)) if args else {}

@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ...registry import Edits
+from ...registry import Edits, Original
+from ...views.graph import is_in_a_pass
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from .divisions import Divisions
 from .loss import Loss, as_list, has_graph, wanted_weight
 from .script import Script
 
-Original = Callable[..., Any]
-
 
 class EnginePasses:
-    """Wraps the class, since a pass of another engine may reach this one's parameters, as in a GAN."""
+    """Wraps `backward` of all engines, since another engine's pass may reach this one's parameters, as in a GAN."""
 
     def __init__(self, engine: Any, ledger: Ledger, script: Script) -> None:
         self._engine, self._ledger, self._script = engine, ledger, script
         self._divisions = Divisions(ledger)
-        self._thread: int | None = None  # that has a pass open
+        self._thread: int | None = None  # the id of the thread that is in a pass
         self._may_have_unseen_hooks = True
         self._loss_scales: dict[tuple[int, int], float] = {}
 
     def install(self, hooks: Hooks, edits: Edits) -> None:
         self._divisions.install(edits)
         self._ledger.produced.on_first_arrival = self._first_arrival
-        for module in (self._engine, self._engine.module):  # a hook on a compiled one is silent
+        for module in (self._engine, self._engine.module):  # both, since a hook on a compiled module is silent
             hooks.before_forward(module, self._before_forward)
         wrap_unaliased(edits, DeepSpeedEngine, "backward", self._engine_backward)
         wrap_unaliased(edits, torch.autograd, "backward", self._direct_backward)
@@ -50,7 +49,7 @@ class EnginePasses:
         self._may_have_unseen_hooks = False
 
     def _is_nested(self) -> bool:
-        if self._thread not in (None, threading.get_ident()) and torch._C._current_graph_task_id() == -1:
+        if self._thread not in (None, threading.get_ident()) and not is_in_a_pass():
             self._ledger.doubts.add("backward passes run on several threads at once")
         return self._thread is not None
 

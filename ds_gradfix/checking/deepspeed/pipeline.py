@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from ...registry import Edits
+from ...registry import Edits, Original
 from ...views.graph import accumulator_of
 from ...views.layout.deepspeed import stage_in_phase
 from ..audit.cuts import tensors_in
@@ -17,8 +17,6 @@ from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
 from .divisions import Divisions, Node
 from .loss import Loss, as_list, has_graph, wanted_weight
-
-Original = Callable[..., Any]
 
 
 class PipelinePasses:
@@ -29,7 +27,7 @@ class PipelinePasses:
         self._engine, self._ledger, self._relay = engine, ledger, ledger.relay
         self._divisions, self._key = Divisions(ledger), object()
         self._in_schedule = self._in_pass = False
-        self._accumulators: list[Node] = []  # of outputs that are leaves, which would not keep them alive
+        self._accumulators: list[Node] = []  # held here, since a leaf tensor does not keep its node alive
         self._seeds: list[tuple[Node, int, torch.Tensor]] = []
 
     def install(self, hooks: Hooks, edits: Edits) -> None:

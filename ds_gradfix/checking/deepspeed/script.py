@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
-from ...registry import Edits
+from ...registry import Edits, Original
 from ...views.clear_watch import ClearWatch
 from ...views.layout.deepspeed_masters import Optimizers
 from ..judging.evidence import roundoff_of
 from ..ledger import Ledger
 from ..ledger.stored import Stored
 
-Original = Callable[..., Any]
 _STAGE3_SETTERS = ("set_fp32_grad_for_param", "set_local_grad_for_param")
 
 
@@ -26,7 +25,7 @@ class Script:
         self._depth = 0
         self._watch: ClearWatch | None = None
         self._is_installed = False
-        self._may_have_cleared = False  # it has read an emptied `.grad` in this micro-batch
+        self._may_have_cleared = False  # the script has read an emptied `.grad` since the last pass
 
     def install(self, edits: Edits, at_step_start: bool) -> None:
         engine, parameters = self._engine, self._ledger.samples.parameters

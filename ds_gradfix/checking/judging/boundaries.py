@@ -9,6 +9,7 @@ import torch
 
 from ..checkers import Checkers
 from ..ledger.relay import ACTIVATIONS, EARLIER, GRADIENTS, LATER, SEEN, SQUARES, VALUES, Relay
+from ..ledger.samples import floats
 from ..report import is_a_factor
 from .evidence import roundoff_of
 
@@ -45,7 +46,7 @@ class Crossings(NamedTuple):
 
 def judge(relay: Relay, checkers: Checkers) -> Crossings:
     facts = [0, relay.scale is not None, roundoff_of(relay.dtypes) * bool(relay.dtypes), bool(relay.dtypes)]
-    known = torch.tensor(facts, dtype=torch.float32, device="cpu").to(relay.sums.device, non_blocking=True)
+    known = floats(facts, relay.sums.device)
     if relay.scale is not None:
         known[0] = relay.scale
     sums, known, graphs = checkers.reduce([relay.sums, known, relay.graphs.to(known.device, non_blocking=True)])

@@ -64,8 +64,11 @@ class Catalogue:
         return rows.new_full((len(rows), self.starts[-1]), absent).index_copy_(1, self._own_slots, rows)
 
     def totals_to_add(self, totals: torch.Tensor) -> torch.Tensor:
-        """The same for one value a parameter."""
+        """Like `rows_to_add`, for rows that have one value for each parameter."""
         return totals.new_zeros(len(totals), len(self.entries)).index_add_(1, self._own_numbers, totals)
+
+    def where(self, which: torch.Tensor) -> Iterable[Listing]:
+        return itertools.compress(self.entries, which.tolist())
 
     def total(self, row: torch.Tensor) -> torch.Tensor:
         """For each entry, the sum of its samples."""

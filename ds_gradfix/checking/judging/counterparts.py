@@ -1,6 +1,6 @@
 """Tell a parameter's tensor-parallel copies from its shards, and say what gradient each copy should get.
 
-Marks are what the framework's own norm and sums go by, so a missing mark is a fault to find. Values decide instead.
+The framework goes by attributes on the parameter, and a missing one is a fault to find. So there the values decide.
 """
 
 from __future__ import annotations

@@ -9,7 +9,8 @@ import torch
 from ...views.layout import Holding
 from ..checkers import Checkers
 from ..ledger import MOST_LOSS_WEIGHTS, Ledger
-from ..ledger.consumed import ABSENT, LARGEST, held_slots, read_finite
+from ..ledger.consumed import ABSENT, LARGEST, read_finite
+from ..ledger.samples import floats
 from ..report import LossWeight
 from .catalogue import Catalogue
 
@@ -42,7 +43,7 @@ class Evidence(NamedTuple):
     used: Range
     weights: Weights  # before the update
     updated: Weights | None  # after it, if it has been made
-    squares: torch.Tensor  # for each entry: of its whole gradient, as the optimizer gets it
+    squares: torch.Tensor  # for each entry: the squared norm of its whole gradient, as the optimizer gets it
     arrived: torch.Tensor  # for each entry
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
     stepped: bool
@@ -51,7 +52,7 @@ class Evidence(NamedTuple):
     dropped_overflow: bool  # the script cleared a gradient that was not finite
     passes: int
     roundoff: float  # the largest relative error of one operation
-    underflow: float  # the same, absolute
+    underflow: float  # the largest absolute error of one operation near zero
     loss_weights: list[LossWeight]
 
 
@@ -71,19 +72,18 @@ def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
         if layout.gathers_late:
             weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
         masters = read_finite(samples, ledger.masters())
-        return torch.stack(
-            [masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights), masters]
-        )
+        model = masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights)
+        return torch.stack([model, masters])
     return torch.stack([samples.row(ABSENT)] * 2)  # after a failure, which is now a doubt
 
 
 def _are_same(these: Sequence[Holding], those: Sequence[Holding]) -> bool:
-    """As without a wrapper, where the optimizer steps the model's own tensors."""
+    """True without a wrapper, where the optimizer steps the model's own tensors."""
     return {id(each.tensor) for each in these} == {id(each.tensor) for each in those}
 
 
 def _both_ways(catalogue: Catalogue, rows: torch.Tensor) -> torch.Tensor:
-    """So that one maximum over the ranks gives the minimum too."""
+    """The rows and their negations, so that one maximum over the ranks gives the minimum too."""
     return catalogue.rows_to_compare(torch.cat([rows, rows.neg().masked_fill_(rows == ABSENT, ABSENT)]), ABSENT)
 
 
@@ -113,7 +113,7 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
         used_range,
         Weights(*weight_ranges[:2]),
         Weights(*weight_ranges[2:]) if weight_ranges[2:] else None,
-        squares / elements.round().clamp(min=1),  # which counts how many ranks hold each element
+        squares / elements.round().clamp(min=1),  # `elements` counts the ranks that hold each element
         arrived > 0,
         edited > 0,
         bool(stepped),
@@ -127,14 +127,10 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
     )
 
 
-def _to_device(ledger: Ledger, values: Sequence[object]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu").to(ledger.layout.device, non_blocking=True)
-
-
 def _used(ledger: Ledger) -> torch.Tensor:
     """A master that was not stepped, or had no gradient, has used zeros."""
     gradients = ledger.consumed.gradients.nan_to_num(LARGEST, LARGEST, LARGEST)
-    return gradients.masked_fill_(~held_slots(ledger.samples, ledger.masters()), ABSENT)
+    return gradients.masked_fill_(~ledger.samples.held_by(ledger.masters()), ABSENT)
 
 
 def _totals(ledger: Ledger) -> torch.Tensor:
@@ -145,16 +141,15 @@ def _totals(ledger: Ledger) -> torch.Tensor:
             if (index := samples.index_of.get(piece.parameter)) is not None:
                 shares[index] += piece.length / samples.numels[index]
     arrived = [index in ledger.produced.arrivals for index in range(len(shares))]
-    return torch.cat(
-        [ledger.consumed.squares[None], _to_device(ledger, [shares, arrived]), ledger.edited[None].float()]
-    )
+    known = floats([shares, arrived], samples.device)
+    return torch.cat([ledger.consumed.squares[None], known, ledger.edited[None].float()])
 
 
 def _scalars(ledger: Ledger) -> torch.Tensor:
     passes = max(ledger.produced.arrivals.values(), default=0)
     precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
     flags = ledger.consumed.stepped, bool(ledger.doubts.reasons), not ledger.audit_is_clear
-    known = _to_device(ledger, [*flags, passes, *precision])
+    known = floats([*flags, passes, *precision], ledger.layout.device)
     return torch.cat([known, ledger.produced.dropped_overflow[None].float()])
 
 
@@ -162,5 +157,6 @@ def _loss_weights(ledger: Ledger) -> torch.Tensor:
     table = torch.full((2, MOST_LOSS_WEIGHTS), ABSENT, dtype=torch.float32, device=ledger.layout.device)
     if ledger.loss_weights:
         given, wanted = zip(*ledger.loss_weights)
-        table[:, : len(given)] = torch.stack([torch.stack(given).to(table).nan_to_num(), _to_device(ledger, wanted)])
+        rows = [torch.stack(given).to(table).nan_to_num(), floats(wanted, ledger.layout.device)]
+        table[:, : len(given)] = torch.stack(rows)
     return table

@@ -19,7 +19,7 @@ _LEAST_GRADIENT = 1e-18  # the ledger's squares underflow below it
 
 
 class GradientGaps(NamedTuple):
-    """One value for each entry, but for the last two."""
+    """Each tensor has one value for each entry of the catalogue."""
 
     wrong: torch.Tensor
     ratio: torch.Tensor
@@ -59,15 +59,12 @@ def _compare(
     factor = _clipping_factor(applied, norm, clip, share) if clip else 1.0
     wanted = factor * page[SUM]
     used = high.where((high - wanted).abs() >= (low - wanted).abs(), low)  # the worse of the replicas
-    # By the size of the terms as well as of their sum, which may cancel.
+    # The tolerance goes by the size of the terms as well as of their sum, since the terms may cancel.
     size = factor * catalogue.total(page[SQUARES] + page[SUM].square()).sqrt()
     least = max(_LEAST_GRADIENT, evidence.underflow * share / evidence.roundoff)
     allowed = share * size + least * catalogue.total(held).sqrt()
-    off, stray, right = (
-        catalogue.norm(used - wanted),
-        factor * catalogue.norm(page[MISWEIGHTED]),
-        catalogue.norm(wanted),
-    )
+    off, right = catalogue.norm(used - wanted), catalogue.norm(wanted)
+    stray = factor * catalogue.norm(page[MISWEIGHTED])
     wrong, misweighted = ~(off <= allowed), stray > allowed
     is_finite = catalogue.total(used == LARGEST) == 0
     infinite = torch.full_like(off, math.inf)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from typing import Iterable, Iterator
 
@@ -42,7 +41,7 @@ class Judgement:
         return not self.skipped and not self.doubt
 
     def add(self, findings: Iterable[Mismatch]) -> None:
-        """Keeps the first for each name, which the shards of a parameter share."""
+        """Keeps only the first finding for each name and stage, since the shards of a parameter share both."""
         by_name = {(each.parameter, each.stage): each for each in reversed([*self.findings, *findings])}
         self.findings = list(by_name.values())[::-1]
         self.worst_error = max([self.worst_error, *(each.error for each in self.findings)])
@@ -76,10 +75,8 @@ class Judge:
         if not evidence.stepped:
             return self._skipped(evidence, rules)
         if evidence.doubted:
-            return Judgement(
-                rules.number,
-                doubt=next(each for of_rank in self._checkers.gather(ledger.doubts.reasons) for each in of_rank),
-            )
+            doubt = next(each for of_rank in self._checkers.gather(ledger.doubts.reasons) for each in of_rank)
+            return Judgement(rules.number, doubt=doubt)
         judgement.loss_weights, judgement.audit_is_clear = evidence.loss_weights, evidence.audit_is_clear
         judgement.tolerance = gradients.tolerance(evidence, self._checkers.size)
         held = self.catalogue.total(evidence.used.held) > 0
@@ -99,7 +96,7 @@ class Judge:
         return judgement
 
     def _skipped(self, evidence: Evidence, rules: Rules) -> Judgement:
-        """Samples cannot prove that nothing overflowed. So a skip is wrong only with another reason in plain sight."""
+        """Samples cannot rule out an overflow, so a skip is a fault only if a batch that was cleared overflowed."""
         scaled = evidence.page[SQUARES].sqrt() * rules.loss_scale * self._ledger.layout.replicas
         if evidence.doubted or not (evidence.dropped_overflow and scaled.any() and (scaled < _FAR_FROM_OVERFLOW).all()):
             return Judgement(rules.number, skipped=True)
@@ -109,7 +106,7 @@ class Judge:
         return judgement
 
     def add_update(self, judgement: Judgement, weights: torch.Tensor) -> None:
-        """To a judgement that was made before the update."""
+        """Add the findings on the updated `weights` to a judgement that was made before the update."""
         self._judge_update(judgement, exchange_weights(weights, self.catalogue, self._checkers))
 
     def _judge_update(self, judgement: Judgement, weights: Weights) -> None:
@@ -117,7 +114,7 @@ class Judge:
         judgement.add(self._weights.findings(weights, judgement.number, judgement.tolerance, after_update=True))
 
     def enter(self, judgement: Judgement, report: Report) -> None:
-        """Of a step that counts."""
+        """Add the judgement of a step that counts to the report."""
         report.steps.append(judgement.number)
         if len(report.findings) < _MOST_FINDINGS:
             report.findings += judgement.findings
@@ -131,8 +128,7 @@ class Judge:
         report.unsampled = [key for key in self._names(self._arrived & self._held) if key not in seen]
 
     def _names(self, which: torch.Tensor) -> list[tuple[str, int | None]]:
-        entries = itertools.compress(self.catalogue.entries, which.tolist())
-        return list(dict.fromkeys((entry.name, entry.stage) for entry in entries))
+        return list(dict.fromkeys((entry.name, entry.stage) for entry in self.catalogue.where(which)))
 
     def _compare(self, judgement: Judgement, evidence: Evidence, rules: Rules, held: torch.Tensor) -> None:
         self._counterparts.learn_from(evidence.weights, evidence.used.high)
@@ -172,13 +168,11 @@ class Judge:
 
     def _behind(self, faults: list[boundaries.Fault], trained: torch.Tensor, step: int) -> Iterator[Mismatch]:
         """A wrong gradient spoils the stages before its boundary, and wrong activations spoil all."""
-        for number in trained.nonzero().flatten().tolist() if faults else ():
-            entry = self.catalogue.entries[number]
+        for entry in self.catalogue.where(trained):
             if met := [fault for fault in faults if fault.of_activations or fault.boundary >= (entry.stage or 0)]:
                 worst, ratio = max(met, key=lambda fault: fault.error), math.prod(fault.ratio for fault in met)
                 error = abs(ratio - 1) if all(fault.is_a_factor for fault in met) else worst.error
                 yield Mismatch(entry.name, step, ratio, error, worst.cause, entry.stage)
 
     def _findings(self, which: torch.Tensor, step: int, ratio: float, error: float, cause: str) -> Iterator[Mismatch]:
-        entries = itertools.compress(self.catalogue.entries, which.tolist())
-        return (Mismatch(entry.name, step, ratio, error, cause, entry.stage) for entry in entries)
+        return (Mismatch(entry.name, step, ratio, error, cause, entry.stage) for entry in self.catalogue.where(which))

@@ -29,7 +29,7 @@ class Ledger:
         self.frozen_at_start = [not each.requires_grad for each in self.samples.parameters]
         self.dtypes = set(layout.dtypes)
         self.edited = torch.zeros(len(layout.parameters), dtype=torch.bool, device=layout.device)  # by the script
-        self.audit_is_clear = False  # it has ended on this rank, and found nothing
+        self.audit_is_clear = False  # the audit has ended on this rank, and found nothing
         self._masters: Sequence[Holding] | None = None
 
     def masters(self) -> Sequence[Holding]:

@@ -18,15 +18,10 @@ def read_finite(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
     return samples.read(holdings, samples.row(ABSENT), if_not_finite=LARGEST)
 
 
-def held_slots(samples: Samples, holdings: Sequence[Holding]) -> torch.Tensor:
-    held = torch.zeros(samples.length, dtype=torch.bool, device=samples.device)
-    return held.index_fill_(0, torch.cat(samples.slots_of(holdings)), True) if holdings else held
-
-
 class Consumed:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
-        self.before_first_step: Callable[[], object] = lambda: None  # of an inner optimizer, in each update
+        self.before_first_step: Callable[[], object] = lambda: None  # called at an update's first `read`
         self.stepped = False
         self.gradients = samples.row()
         self.squares = self.gradients.new_zeros(len(samples.counts))
@@ -47,7 +42,7 @@ class Consumed:
             self.count_in_norm(masters, factor)
 
     def count_in_norm(self, holdings: Sequence[Holding], factor: torch.Tensor | float = 1.0) -> None:
-        """The one measure that covers whole tensors. It is taken on views."""
+        """Add to `squares`, the only measure that covers whole gradients and not samples. Copies no dense one."""
         chunks: dict[torch.device, list[torch.Tensor]] = {}
         owners: dict[torch.device, list[int]] = {}
         for gradient, pieces in _gradients_of(holdings):

@@ -67,7 +67,7 @@ class Produced:
         self._free = self._buffers.copy()
 
     def follow_parameters(self) -> None:
-        """Hook those that were thawed, and stay behind the script's own hooks, which may change the gradient."""
+        """Hook newly thawed parameters, and stay behind the script's own hooks, which may change the gradient."""
         for index, parameter in enumerate(self._samples.parameters):
             if parameter.requires_grad and len(parameter._backward_hooks or ()) != (self._hook_counts[index] or -1):
                 self._hooks[index].remove()
@@ -118,9 +118,9 @@ class Produced:
         self._committed.masked_fill_(slots, 0)
 
     def drop(self, slots: torch.Tensor) -> None:
-        """The script has asked for them to go, and the framework may hold them elsewhere.
+        """The script has cleared the gradients where `slots` is true, but the framework may hold them elsewhere.
 
-        Many scripts ask after every micro-batch, and rely on ZeRO to keep the committed ones all the same.
+        Many scripts clear after every micro-batch, and rely on ZeRO to keep the committed ones all the same.
         """
         self.dropped_overflow |= (slots & ~self._open[SUM].isfinite()).any()
         optional = self._committed[OPTIONAL] + self._committed[SUM].masked_fill(~slots, 0)

@@ -17,7 +17,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 @functools.lru_cache(maxsize=1024)
 def positions(numel: int, most: int) -> tuple[int, ...]:
-    """One in each of `most` equal stretches, and both ends. No stride, which would keep to one column."""
+    """One element in each of `most` equal stretches, and both ends. A fixed stride could keep to one column."""
     if numel <= most:
         return tuple(range(numel))
     bounds = [stretch * numel // most for stretch in range(most + 1)]
@@ -29,8 +29,12 @@ def indices(values: Sequence[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=True)
 
 
+def floats(values: Sequence[object], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+
+
 def take(tensor: torch.Tensor, at: torch.Tensor, buffer: torch.Tensor | None = None) -> torch.Tensor:
-    """Elements by their place in the flattened tensor, which is not flattened for it. May write them to `buffer`."""
+    """Like `tensor.flatten()[at]`, without a flat copy, and for sparse tensors too. May write to `buffer`."""
     if tensor.requires_grad and torch.is_grad_enabled():
         tensor = tensor.detach()
     if not tensor.is_sparse:
@@ -73,7 +77,7 @@ class Samples:
 
     def spread(self, values: Sequence[float]) -> torch.Tensor:
         """A row from one value for each parameter."""
-        return torch.tensor(values, dtype=torch.float32, device="cpu").to(self.device, non_blocking=True)[self.owners]
+        return floats(values, self.device)[self.owners]
 
     @torch.no_grad()
     def read(self, holdings: Iterable[Holding], into: torch.Tensor, if_not_finite: float | None = None) -> torch.Tensor:
@@ -82,7 +86,7 @@ class Samples:
         slots: dict[torch.device, list[torch.Tensor]] = {}
         for tensor, pieces in holdings:
             device = tensor.device
-            route = self._routes.get((pieces, device)) or self._route(pieces, device)
+            route = self._route(pieces, device)
             values.setdefault(device, []).append(take(tensor, route.places))
             slots.setdefault(device, []).append(route.slots)
         for device, parts in values.items():
@@ -91,8 +95,11 @@ class Samples:
             into.index_copy_(0, torch.cat(slots[device]), read)
         return into
 
-    def slots_of(self, holdings: Iterable[Holding]) -> list[torch.Tensor]:
-        return [self._route(pieces, tensor.device).slots for tensor, pieces in holdings]
+    def held_by(self, holdings: Iterable[Holding]) -> torch.Tensor:
+        """A row that is true in the slots that the holdings have."""
+        held = torch.zeros(self.length, dtype=torch.bool, device=self.device)
+        slots = [self._route(pieces, tensor.device).slots for tensor, pieces in holdings]
+        return held.index_fill_(0, torch.cat(slots), True) if slots else held
 
     def _route(self, pieces: tuple[Piece, ...], device: torch.device) -> _Route:
         if (pieces, device) not in self._routes:

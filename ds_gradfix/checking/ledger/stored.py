@@ -36,7 +36,7 @@ class Stored:
             self._left, self._versions = self.read() if versions else None, versions
 
     def come_back(self, touched: bool) -> torch.Tensor | None:
-        """The framework has control again. Returns, for each parameter, whether the script made another change.
+        """The framework has control again. Returns which gradients the script changed, except by clearing or clipping.
 
         `touched` says that the script's own code had a `.grad` in its hands: a change through `.data` has no version.
         """

@@ -8,17 +8,15 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
-from ...registry import Edits
+from ...registry import Edits, Original
 from ...views.layout import Layout
 from ...views.layout import megatron as layouts
 from ..graphs import outside_graphs
 from ..hooks import Hooks
 from ..judging.evidence import Rules
 from ..ledger import Ledger
-from ..ledger.samples import take
+from ..ledger.samples import Samples, take
 from .schedule import ScheduleWatch
-
-Original = Callable[..., Any]
 
 
 class MegatronJob:
@@ -27,7 +25,7 @@ class MegatronJob:
         self._named_chunks, self._optimizer = chunks, optimizer
         self.model = list(chunks.values())
         self.steps_taken = 0
-        self._fused: _FusedSums | None = None
+        self._fused_sums: dict[int, torch.Tensor] = {}
 
     def ranks(self) -> None:
         return None
@@ -68,7 +66,7 @@ class MegatronJob:
 
         def clear(slots: torch.Tensor, original: Original, *args: Any, **kwargs: Any) -> Any:
             produced.clear(slots)
-            self._forget_sums()
+            self._fused_sums.clear()
             return original(*args, **kwargs)
 
         def divide_by_tokens(original: Original, scaling_factor: Any) -> Any:
@@ -78,17 +76,13 @@ class MegatronJob:
         # Schedules start their passes in several ways, some of which no Python function sees.
         produced.on_first_arrival = lambda: torch.autograd.Variable._execution_engine.queue_callback(book)
         if first.config.gradient_accumulation_fusion:
-            produced.adjust = self._fused = _FusedSums(ledger)
+            produced.adjust = functools.partial(_fused_gradient, samples, self._fused_sums)
         for chunk in self.model:
             own = set(map(id, chunk.parameters()))
             slots = samples.spread([id(parameter) in own for parameter in samples.parameters]) > 0
             edits.wrap(chunk, "zero_grad_buffer", functools.partial(clear, slots))
         edits.wrap(first, "scale_gradients", divide_by_tokens)
         ScheduleWatch(self.model, ledger).install(edits)
-
-    def _forget_sums(self) -> None:
-        if self._fused is not None:
-            self._fused.sums.clear()
 
     @contextlib.contextmanager
     def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> Iterator[None]:
@@ -105,26 +99,18 @@ class MegatronJob:
             yield
         finally:
             edits.undo()
-            self._forget_sums()
+            self._fused_sums.clear()
 
     def monitor(self, worst_error: float) -> None:
         """Megatron-Core has no monitor."""
 
 
-class _FusedSums:
-    """Fused kernels add a gradient to `main_grad` themselves, and hand autograd a dummy. So take the difference."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._samples = ledger.samples
-        self.sums: dict[int, torch.Tensor] = {}
-
-    def __call__(self, index: int, arrived: torch.Tensor) -> torch.Tensor:
-        parameter: Any = self._samples.parameters[index]
-        before = self.sums.get(index, 0.0)
-        if getattr(parameter, "grad_added_to_main_grad", False):
-            is_real = getattr(parameter, "zero_out_wgrad", False)  # the dummy is zeros, plus what other uses gave
-            arrived = (
-                take(parameter.main_grad, self._samples.places[index]).float() - before + (arrived if is_real else 0)
-            )
-        self.sums[index] = before + arrived.float()
-        return arrived
+def _fused_gradient(samples: Samples, sums: dict[int, torch.Tensor], index: int, arrived: torch.Tensor) -> torch.Tensor:
+    """Fused kernels add to `main_grad` themselves, and hand autograd a dummy. So take what it has beyond `sums`."""
+    parameter: Any = samples.parameters[index]
+    before = sums.get(index, 0.0)
+    if getattr(parameter, "grad_added_to_main_grad", False):
+        is_real = getattr(parameter, "zero_out_wgrad", False)  # the dummy is zeros, plus what other uses gave
+        arrived = take(parameter.main_grad, samples.places[index]).float() - before + (arrived if is_real else 0)
+    sums[index] = before + arrived.float()
+    return arrived

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 from megatron.core.pipeline_parallel import schedules
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...registry import Edits
+from ...registry import Edits, Original
 from ...views.layout.megatron import stage_of_chunk
 from ..audit.cuts import tensors_in
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
-
-Original = Callable[..., Any]
 
 
 class _Stamp(NamedTuple):
@@ -33,7 +31,7 @@ class ScheduleWatch:
     def __init__(self, chunks: Sequence[Any], ledger: Ledger) -> None:
         self._ledger, self._relay = ledger, ledger.relay
         self._stages = {id(chunk): stage_of_chunk(index) for index, chunk in enumerate(chunks)}
-        self._inputs, self._outputs = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # their stamps
+        self._inputs, self._outputs = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # the stamp of each tensor
 
     def install(self, edits: Edits) -> None:
         wrap_unaliased(edits, schedules, "forward_step", self._forward)
@@ -75,9 +73,8 @@ class ScheduleWatch:
             result = loss_func(*args, **kwargs)
             with self._ledger.doubts:
                 if isinstance(result, (tuple, list)) and getattr(result[0], "requires_grad", False):
-                    is_sum = (
-                        len(result) == 3 and not model.config.calculate_per_token_loss
-                    )  # over tokens, which it counts
+                    # With three results, the loss is a sum over tokens and the second result is their count.
+                    is_sum = len(result) == 3 and not model.config.calculate_per_token_loss
                     note = functools.partial(self._note_loss, result[1] if is_sum else 1, count)
                     Hooks().on_gradient(result[0], note)
             return result

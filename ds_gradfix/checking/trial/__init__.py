@@ -10,6 +10,6 @@ class Status(NamedTuple):
 
     rank: int
     ranks: int
-    checks: list[dict[str, Any]]  # the summaries of those that this rank speaks for
+    checks: list[dict[str, Any]]  # a summary of each check that this rank speaks for
     acted: dict[str, int]
-    ended: str | None  # why; empty if because all steps are checked
+    ended: str | None  # why the rank has stopped: "" if all steps are checked, None while it runs

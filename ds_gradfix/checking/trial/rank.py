@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..session import Check
 
 MOST_UNCHECKED_STEPS = 100  # of one engine, while another is yet to be checked
-_PARTING_SECONDS = 15.0  # in which the command ends the launcher, before that can go on to whatever follows the job
+_PARTING_SECONDS = 15.0  # time for the command to end the launcher, which would otherwise go on to its next job
 
 
 class Rank:
@@ -74,7 +74,7 @@ class Rank:
 
 
 def _finite(number: float) -> float | None:
-    """JSON has no other numbers."""
+    """JSON has no infinity and no NaN."""
     return number if math.isfinite(number) else None
 
 

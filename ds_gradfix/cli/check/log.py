@@ -16,7 +16,7 @@ _ECHO = re.compile(r"ChildFailedError|CalledProcessError|ProcessRaisedException|
 
 
 class Log:
-    """`causes` explain the system's errors, by number, if one turns up."""
+    """`causes` has an explanation for each errno, which is noted if that error's message turns up in the output."""
 
     def __init__(self, file: IO[bytes], causes: Mapping[int, str]) -> None:
         self._file, self._partial = file, b""
@@ -42,7 +42,7 @@ class Log:
                 self.explained.setdefault(cause, line.strip())
 
     def first_error(self, uncaught: Sequence[Mapping[str, Any]]) -> tuple[str, list[str]]:
-        """One line, and those around it. `uncaught` ended Python processes, which lines of output may not have."""
+        """Its headline and its traceback. Prefers `uncaught` exceptions: an error in the output may be harmless."""
         causes = [error for error in uncaught if not _ECHO.search(error["headline"])]
         if not causes and self._first_error:
             return self._first_error[-1].strip(), self._first_error[-_TRACEBACK_LINES:]

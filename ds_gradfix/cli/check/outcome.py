@@ -20,7 +20,7 @@ class TrialRun:
     stopped_because: str = ""  # if the command gave up on a job that had not failed
     first_error: str = ""
     traceback: list[str] = dataclasses.field(default_factory=list)  # of the first error
-    output: list[str] = dataclasses.field(default_factory=list)  # its end
+    output: list[str] = dataclasses.field(default_factory=list)  # the last lines
     log: str | None = None  # the path of all the output, if it is kept
     refused_writes: list[str] = dataclasses.field(default_factory=list)  # errors that the view may have caused, and how
     skipped_uploads: list[str] = dataclasses.field(default_factory=list)
@@ -42,12 +42,12 @@ class TrialRun:
 
     @property
     def went_well(self) -> bool:
-        """Whatever its gradients are like."""
+        """Whether the run reached a verdict without failing. A mismatch counts too."""
         return self.is_judged and not self.failure
 
     @property
     def acted(self) -> dict[str, int]:
-        """The most on any rank."""
+        """How often each patch acted, on the rank where it did so most."""
         counts: collections.Counter[str] = collections.Counter()
         for status in self.statuses:
             counts |= collections.Counter(status.acted)

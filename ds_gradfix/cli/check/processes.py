@@ -31,7 +31,7 @@ class RunningCommand:
         self._keeper, self._pipe = psutil.Process(keeper), pipe
 
     def exit_code(self) -> int | None:
-        """It is given once."""
+        """None while the command runs. Only one call gets the code."""
         try:
             answer: int | SettingsError | None = self._pipe.recv() if self._pipe.poll() else None
         except EOFError:

@@ -56,7 +56,7 @@ class Trials:
 
     @contextlib.contextmanager
     def _folder(self, patched: bool) -> Iterator[Path]:
-        """In place it lies in the working folder, which the job's other hosts are the most likely to share."""
+        """The folder that the ranks report to. With --in-place it is in the working folder, which hosts often share."""
         parent = os.getcwd() if self._view is None and os.access(".", os.W_OK) else None
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ds_gradfix-trial-", dir=parent)))

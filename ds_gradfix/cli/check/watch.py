@@ -38,7 +38,7 @@ class Watcher:
         self._unreached, self._searched_at, self._progress = "", 0.0, ""
 
     def watch(self, job: RunningCommand, timeout: float | None) -> None:
-        """Collects before the job is ended, since that makes its processes fail."""
+        """Fills in the run before the job is ended, since ending it makes its processes print errors of their own."""
         run, log = self._run, self._log
         while not self._is_over(job, timeout):
             time.sleep(0.05)
@@ -80,7 +80,7 @@ class Watcher:
         return [json.loads(path.read_text()) for path in self._folder.glob(f"{prefix}*")]
 
     def _has_lasted(self, state: object, seconds: float) -> bool:
-        """Since the first time that it was asked about."""
+        """Whether `seconds` have passed since the first call for this `state`."""
         return time.monotonic() > self._first_seen.setdefault(state, time.monotonic()) + seconds
 
     def _trains_unreached(self, job: RunningCommand) -> bool:
