@@ -21,7 +21,7 @@ _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(val
 class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    order: tuple[int, ...]  # of the dimensions in memory, outermost first; empty if contiguous
+    order: tuple[int, ...]  # the dimensions as they lie in memory, outermost first; empty if contiguous
     requires_grad: bool
     on_host: bool
 

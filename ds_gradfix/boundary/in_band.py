@@ -49,7 +49,7 @@ class InBandFrames:
         return _Work(functools.partial(self._fill, peer, frame))
 
     def exchange(self, senders: Collection[int], together: bool) -> None:
-        """Send the frames that are waiting, and fetch those of `senders`, for which the host waits for the device."""
+        """Send the waiting frames, and fetch those of `senders`. Fetching makes the host wait for the device."""
         outgoing, self._outgoing = self._outgoing, {}
         for data in outgoing.values():
             data[:0] = _LENGTH.pack(_LENGTH.size + len(data))

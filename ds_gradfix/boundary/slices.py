@@ -16,7 +16,7 @@ class Slices:
         self._group = group
         self._count, self._index = dist.get_world_size(group), dist.get_rank(group)
         self._identical: bool | None = None
-        self.tensors_differ = False  # for certain, which is more than that they were not shown to be identical
+        self.tensors_differ = False  # proven; zeros and values that are not finite prove neither this nor the opposite
 
     def cut(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """This rank's slice, padded to the common length; or None if the ranks hold different tensors."""

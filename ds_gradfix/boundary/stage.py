@@ -61,6 +61,7 @@ class _Send(NamedTuple):
 
 
 def _twins(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The indices of the tensors that start at the same address as another."""
     if len(tensors) < 2:
         return ()
     starts = [tensor.data_ptr() if tensor.numel() else 0 for tensor in tensors]
@@ -100,7 +101,7 @@ class Stage:
     def send_activations(
         self, key: Hashable, peer: int, value: Any, slices: Slices | None = None, keep_data: bool = True
     ) -> None:
-        """Without `keep_data`, or if it goes as a slice, the first tensor may come back in `Seeds` without values."""
+        """Without `keep_data`, or if sent as a slice, the first tensor may come back in `Seeds` without its values."""
         skeleton, tensors = take_apart(value, self.name)
         needs, twins = self._await_gradients(key, tensors), _twins(tensors)
         is_sliced = self._queue_send(peer, skeleton, tensors, needs, twins, slices)

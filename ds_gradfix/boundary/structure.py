@@ -126,5 +126,5 @@ def _builder(node: Any, slots: list[None], depth: int) -> Builder:
 
 @functools.lru_cache(maxsize=256)
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    """A look-alike: nothing that a peer names is ever imported or called."""
+    """A look-alike of the sender's class: nothing that a peer names is ever imported or called."""
     return collections.namedtuple(name, fields, rename=True)

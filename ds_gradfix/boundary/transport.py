@@ -33,9 +33,6 @@ class Transport(Protocol):
     def move(self, transfers: Sequence[Transfer], together: bool) -> None:
         """Carry out device transfers: one after another, or `together` as one group."""
 
-    def abort(self, reason: str) -> None:
-        """Make whatever the peers wait for from this rank fail, with this reason."""
-
 
 _LINGER_SECONDS = 0.2
 _NO_FAILURE = "?"
@@ -115,6 +112,7 @@ class DistributedTransport:
             raise
 
     def abort(self, reason: str) -> None:
+        """Make whatever the peers wait for from this rank fail, with this reason."""
         self.report(reason)
         if not self._groups:  # the job's own group is not ours to close: its peers fail when this process ends
             return

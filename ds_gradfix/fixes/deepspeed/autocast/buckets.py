@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.parameter import Param
 from ....views.updates import Zero12Update, ZeroUpdate
 from ..zero.seams import FILL_BUCKET
 from . import seams
-
-if TYPE_CHECKING:
-    pass
 
 
 def _probe() -> None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import Any, Iterable
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from ....views.parameter import Param
 from . import seams
-
-if TYPE_CHECKING:
-    import torch
 
 _DEFINE_GATHERS = Target("deepspeed.runtime.zero.partition_parameters:Init._convert_to_deepspeed_param")
 
@@ -29,7 +26,7 @@ def _probe() -> None:
 def _one_dtype_at_a_time(
     original: Original, coordinator: Any, params: Iterable[Param], *args: Any, **kwargs: Any
 ) -> None:
-    by_dtype: dict[str, list[torch.Tensor]] = {}
+    by_dtype: dict[str, list[Param]] = {}
     for param in params:
         by_dtype.setdefault(str(getattr(param, "autocast_dtype", param.dtype)), []).append(param)
     if len(by_dtype) > 1:

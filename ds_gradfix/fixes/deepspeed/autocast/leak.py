@@ -32,7 +32,7 @@ def _keep_own_dtype(original: Original, optimizer: ZeroUpdate) -> Original:
 
     if hasattr(optimizer, "ipg_buckets"):
         is_plain = set(optimizer.ipg_buckets) == {optimizer.communication_data_type}
-    else:  # it is being built
+    else:  # the optimizer is still being built
         is_plain = not torch_autocast.TORCH_AUTOCAST_INITIALIZED
     return (lambda optimizer, param: optimizer.communication_data_type) if is_plain else original
 

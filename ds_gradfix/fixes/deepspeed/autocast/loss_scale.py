@@ -14,17 +14,15 @@ from .plain_step import scales_without_zero, step_together
 if TYPE_CHECKING:
     import torch
 
-_SCALER = "torch_autocast_z0_gradscaler"
-
 
 def _probe() -> None:
-    if _SCALER in TAKE_STEP.words():
+    if "torch_autocast_z0_gradscaler" in TAKE_STEP.words():
         raise NotNeeded("the engine has a GradScaler of its own")
     seams.RUN_BACKWARD.expect(starts_with=["self", "loss"])
 
 
 def _give_scaler(engine: AutocastEngine) -> weakref.ref[AutocastEngine]:
-    """Under the name that later releases use, where scripts and the check look for it."""
+    """The attribute has the name that later releases use, since scripts and the check look for the scaler there."""
     import torch
     from deepspeed.accelerator import get_accelerator
 

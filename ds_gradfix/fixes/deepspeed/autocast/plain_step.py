@@ -15,7 +15,7 @@ def scales_without_zero(engine: AutocastEngine) -> bool:
 
 
 def groups_with_other_gradients(engine: AutocastEngine) -> list[Any]:
-    """Replicas hold the same gradients by now. Other stages, shards and experts do not."""
+    """The groups of other stages, shards and experts. Replicas need no asking: their gradients are reduced by now."""
     import torch.distributed as dist
 
     experts = engine.expert_parallel_group if engine.has_moe_layers else {}
@@ -26,7 +26,7 @@ def groups_with_other_gradients(engine: AutocastEngine) -> list[Any]:
 
 
 def _unscale(engine: AutocastEngine, scale: float) -> bool:
-    """Whether a gradient has overflowed on any rank."""
+    """Divide the gradients by the scale, and return whether one has overflowed on any rank."""
     import torch
     import torch.distributed as dist
 

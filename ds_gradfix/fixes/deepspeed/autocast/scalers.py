@@ -24,7 +24,7 @@ def _on_device(value: float) -> Any:
 
 
 def scale_of(scaler: Any) -> float:
-    """The host waits for it. A scaler that has seen no loss, as on most stages of a pipeline, is started here."""
+    """Makes the host wait. It also initialises a scaler that has seen no loss, as on most stages of a pipeline."""
     return float(scaler.scale(_on_device(1.0)))
 
 

@@ -19,7 +19,6 @@ from .scalers import casts_to_fp16, scale_of, update_scale
 if TYPE_CHECKING:
     import torch
 
-_STAGE3_UPDATE = Target(f"{stage3.OPTIMIZER}._optimizer_step")
 _SCALER = "torch_autocast_gradscaler"
 
 
@@ -31,8 +30,8 @@ def _probe() -> None:
 
 
 def _is_before_stage3_scaled() -> bool:
-    """Those releases also make a scaler for bf16."""
-    return _SCALER not in _STAGE3_UPDATE.words()
+    """The releases whose ZeRO-3 ignores the scaler are also the ones that make a scaler for bf16."""
+    return _SCALER not in Target(f"{stage3.OPTIMIZER}._optimizer_step").words()
 
 
 def _is_scaled(optimizer: ZeroUpdate) -> bool:

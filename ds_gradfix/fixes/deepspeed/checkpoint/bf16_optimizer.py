@@ -38,7 +38,7 @@ def _load_partitions(original: Original, engine: SavedEngine, folder: str, tag: 
 
 
 def _was_partitioned(folder: str, tag: str) -> bool:
-    """By any rank: one whose own file is missing must fail, and not start afresh beside the others."""
+    """Looks for any rank's file: a rank that lacks its own must fail, and not start afresh beside the others."""
     return any("zero_pp_rank" in name for name in os.listdir(os.path.join(folder, str(tag))))
 
 

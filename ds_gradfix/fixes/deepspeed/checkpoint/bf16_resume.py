@@ -24,12 +24,12 @@ def _is_unpartitioned(engine: SavedEngine) -> bool:
 
 
 def _skip_partitions(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
-    """0.17.6 looks for partitioned state, which these wrappers neither have nor can read."""
+    """0.17.6 looks for partitioned state, which the fp16 wrappers neither have nor can read."""
     return _is_unpartitioned(engine) or original(engine, *args, **kwargs)
 
 
 def _save_state(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
-    """Under the key that these releases leave empty, and later ones fill."""
+    """The state goes under "optimizer", a key that the faulty releases leave empty and later ones fill."""
     if _is_unpartitioned(engine):
         kwargs["client_state"] = {"optimizer": engine.optimizer.state_dict(), **kwargs.get("client_state", {})}
     return original(engine, *args, **kwargs)
@@ -46,7 +46,7 @@ def _state_with_experts(engine: SavedEngine, folder: str, tag: str) -> Any:
 def _load_state(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
     if not _is_unpartitioned(engine) or options.get("load_module_only"):
         return original(engine, folder, tag, **options)
-    # DeepSpeed hands back what it was not asked to load.
+    # Told not to load the optimizer's state, DeepSpeed returns it in `client_state`.
     path, client_state = original(engine, folder, tag, **{**options, "load_optimizer_states": False})
     if path is None:
         return path, client_state

@@ -18,12 +18,12 @@ def _probe() -> None:
 
 
 def _ignores_updates() -> bool:
-    """One change mended this and the load of trainable weights."""
+    """The change that made `_partition` refresh the copy also added this call, which is easier to detect."""
     return "invalidate_secondary_tensor" not in Target(f"{OPTIMIZER}.checkpoint_event_epilogue").words()
 
 
 def _drop_copies(params: Iterable[Any]) -> list[Any]:
-    """The next gather then reads the partitions themselves."""
+    """Returns the parameters that had a copy. Their next gather reads the partitions themselves."""
     copied = [param for param in params if getattr(param, "ds_secondary_tensor", None) is not None]
     for param in copied:
         param.ds_secondary_tensor = None

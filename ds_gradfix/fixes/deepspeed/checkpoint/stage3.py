@@ -30,7 +30,7 @@ def _would_load_nothing(engine: SavedEngine, options: dict[str, Any]) -> bool:
 
 
 def _why_not_joined(engine: Any) -> str:
-    """DeepSpeed's function that joins the saved partitions fails on these."""
+    """What the model has that DeepSpeed's function for joining saved partitions fails on, if anything."""
     if not engine.zero_optimization_partition_weights():
         return ""
     if engine.mp_world_size > 1:

@@ -39,7 +39,7 @@ def _divide_once(engine: Engine, weight: Weight) -> None:
 
 
 def _through_other_engines(engine: Engine, weight: Weight, others: set[Engine]) -> None:
-    """As an actor's loss goes through its critic. The hooks of each divide all that lies beneath them."""
+    """A loss may pass through other engines, as an actor's through its critic. Each one's hooks divide all beneath."""
     engine._scale_wrt_gas = True
     if not hooks_divide_each_once([weight.loss], {engine, *others}):
         PATCH.changed_results(

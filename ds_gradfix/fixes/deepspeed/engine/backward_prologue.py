@@ -17,7 +17,7 @@ def _probe() -> None:
 
 
 def _prologue_accepts(engine: Engine) -> bool:
-    """It rejects these features, so they work only while no hook reaches it."""
+    """Some prologues assert that amp and eigenvalue are off, so those work only while the prologue never runs."""
     rejects = seams.PROLOGUE.used("amp_enabled") and seams.PROLOGUE.used("eigenvalue_enabled")
     return not (rejects and (engine.amp_enabled() or engine.eigenvalue_enabled()))
 

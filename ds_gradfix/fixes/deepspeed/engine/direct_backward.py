@@ -47,12 +47,12 @@ def _judge(engine: Engine, following: Next) -> None:
         return
     if following is Next.STEP:
         _train_on(engine, bare.ended)
-    elif wrapper_of(engine.optimizer).wipes_grad:  # else what is in `.grad` counts as it is, as in PyTorch
+    elif wrapper_of(engine.optimizer).wipes_grad:  # other wrappers add to `.grad`, as PyTorch does
         raise _refusal("and the next pass would wipe its gradients")
 
 
 def _refuse_unaided_pass(engine: Engine, will_reduce: bool) -> None:
-    """Without ZeRO it is ordinary PyTorch, and right if it needs nothing from the engine."""
+    """Without ZeRO, a direct pass is ordinary PyTorch, and is right if it needs nothing from the engine."""
     has_scaler = is_enabled(engine, "amp_enabled", False) or vars(engine).get("torch_autocast_z0_gradscaler")
     needs = {
         "divided by the accumulation steps": engine.gradient_accumulation_steps() > 1,
@@ -69,7 +69,7 @@ def _refuse_unaided_pass(engine: Engine, will_reduce: bool) -> None:
 
 
 def _train_on(engine: Engine, bare: Pass) -> None:
-    """A `step` that finds a bare pass's gradients shows that the script trains in this way."""
+    """`step` has found the gradients of a pass that bypassed the engine, so the script means to train on them."""
     passes, wrapper = passes_of(engine), wrapper_of(engine.optimizer)
     divisor = engine.gradient_accumulation_steps() / bare.divided_by
     if passes.last_reduction == engine.micro_steps and engine.seq_dp_world_size > 1:

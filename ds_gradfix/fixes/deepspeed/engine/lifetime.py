@@ -25,7 +25,7 @@ HANDSHAKE = Handshake(DEEPSPEED.name, _catch_up)
 
 
 def _group_of(engine: Engine) -> Any:
-    """Every rank of the job builds a pipeline."""
+    """None, which means the whole job, for a pipeline: every rank takes part in building one."""
     return None if engine.pipeline_parallelism else engine.seq_data_parallel_group
 
 
@@ -40,7 +40,7 @@ def confirm_peers(engine: Engine, met: Sequence[int] = ()) -> None:
 
 
 def _post(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
-    """The broadcast of the weights is no meeting, since its source may run ahead. The first use of a new group is."""
+    """Ranks have certainly met only if the group is new: the source of the broadcast of weights may run ahead."""
     from torch.distributed.distributed_c10d import _world
 
     old_groups = list(_world.pg_map)
@@ -68,7 +68,7 @@ def note_first_step(engine: Engine) -> None:
 
 
 def confirm_before_update(engine: Engine) -> None:
-    note_first_step(engine)  # a pipeline never calls `step`, and a trainer may have replaced either function
+    note_first_step(engine)  # as in `step`, which a pipeline never calls; a trainer may replace either method
     if not _CONFIRMED.of(engine):
         has_reduced = engine.enable_backward_allreduce and not engine.pipeline_parallelism
         confirm_peers(engine, ranks_of(_group_of(engine)) if has_reduced else ())

@@ -63,7 +63,7 @@ class _Reduced:
         self.awaits_step, self.compensated = False, _factors(engine)
         for gradient, factor in self.compensated:
             gradient.div_(factor)
-        # A script may have zeroed them. Looking makes the host wait, so it ends with the first that counts.
+        # A script may have zeroed them. Looking makes the host wait, so stop once one was not zero.
         self._has_mattered = self._has_mattered or any(each.abs().sum() > 0 for each, _ in self.compensated)
         if self._has_mattered and self.compensated:
             PATCH.changed_results(on_every_rank=False)
@@ -83,7 +83,7 @@ def _around_reduction(original: Original, engine: Engine, *args: Any, **kwargs: 
 
 def _before_update(engine: Engine) -> None:
     reduced = _REDUCED.of(engine)
-    for gradient, factor in reduced.compensated:  # the last pass has raised
+    for gradient, factor in reduced.compensated:  # left only if the last pass raised before its reduction
         gradient.mul_(factor)
     reduced.awaits_step, reduced.compensated = False, []
 

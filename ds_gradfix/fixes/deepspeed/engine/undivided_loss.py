@@ -26,6 +26,6 @@ def divide_first(patch: Patch, engine: Engine, weight: Weight) -> None:
         weight.loss = engine._scale_loss_by_gas(weight.loss.float())
         size = f"the gradients of unreduced micro-batches were {steps} times too large"
         patch.changed_results(size, on_every_rank=not engine.pipeline_parallelism)  # only a last stage has the loss
-    # Told not to, a build that holds the fix cannot divide again.
+    # Turn DeepSpeed's own division off, so that a build with the upstream fix does not divide a second time.
     engine.scale_wrt_gas = False
     weight.undo.append(lambda: setattr(engine, "scale_wrt_gas", override))

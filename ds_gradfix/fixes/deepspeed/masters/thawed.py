@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....errors import GradfixError
 from ....registry import Field, Handler, Original, Patch
@@ -13,9 +13,6 @@ from ....views.wrappers import wrapper_of
 from ..engine.seams import TAKE_STEP
 from ..zero.names import names_in
 from . import seams
-
-if TYPE_CHECKING:
-    pass
 
 
 def _note_frozen(original: Original, engine: Engine, optimizer: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 if TYPE_CHECKING:
     import torch
 
-MOMENTUM = "momentum_buffer"  # checkpoints hold it
+MOMENTUM = "momentum_buffer"  # checkpoints hold this key
 _PACKAGE = "deepspeed.runtime.zero.muon"
 
 
@@ -26,7 +26,7 @@ def _options_of(function: Callable[..., Any]) -> frozenset[str]:
 
 
 def update_for(param: torch.Tensor, group: dict[str, Any], gradient: torch.Tensor, momentum: torch.Tensor) -> Any:
-    """Both are whole, in the parameter's shape. It advances `momentum`, and spoils `gradient`."""
+    """`gradient` and `momentum` have the parameter's whole shape. The momentum is advanced, the gradient spoilt."""
     function = sys.modules[f"{_PACKAGE}.original_muon"].muon_update
     options = {
         "ns_method": group.get("ns_method", "gram"),
@@ -44,7 +44,7 @@ class LastHook:
         self._handle = optimizer.register_step_pre_hook(lambda stepping, args, kwargs: hook(stepping))
 
     def stay_last(self) -> None:
-        """Hooks that were added later expect gradients too."""
+        """Move behind hooks that were added later: they expect to see gradients, not updates."""
         self._handle.hooks_dict_ref().move_to_end(self._handle.id)
 
     def remove(self) -> None:

@@ -32,7 +32,7 @@ def _by_whole_shape(original: Original, config: Any, model: Any) -> None:
 
 
 def _refuse_adams_state(original: Original, optimizer: Any, state: Any, load_optimizer_states: bool = True) -> Any:
-    """The flat fp32 weights are saved by group too, so nothing of it fits."""
+    """The flat fp32 weights are saved by group too, so nothing in a state with other groups can be loaded."""
     if is_muon(optimizer.optimizer):
         groups = (optimizer.optimizer.param_groups, state["optimizer_state_dict"]["param_groups"])
         now, saved = (any(group.get("use_muon") for group in each) for each in groups)

@@ -31,7 +31,7 @@ def _orthogonalise(optimizer: Any) -> None:
             if MOMENTUM not in state:
                 state[MOMENTUM] = torch.zeros_like(param)
             if param.grad is None:
-                param.grad = torch.zeros_like(param)  # as for the optimizer's other half
+                param.grad = torch.zeros_like(param)  # as the optimizer does for its Adam groups
             param.grad.copy_(update_for(param, group, param.grad, state[MOMENTUM]).reshape(param.shape))
 
 

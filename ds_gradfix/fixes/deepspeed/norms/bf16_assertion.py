@@ -22,8 +22,8 @@ def _probe() -> None:
 
 
 def _skip_if_not_finite(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """DeepSpeed gives such a norm as -1, and asserts that it is positive."""
-    optimizer.overflow, optimizer._global_grad_norm = False, math.inf  # which no earlier assertion will change
+    """DeepSpeed puts -1 for a norm that is not finite, and then asserts that the norm is positive."""
+    optimizer.overflow, optimizer._global_grad_norm = False, math.inf  # stays so if another assertion fails first
     try:
         return original(optimizer, *args, **kwargs)
     except AssertionError:
@@ -37,7 +37,7 @@ def _skip_if_not_finite(original: Original, optimizer: Bf16Optimizer, *args: Any
 
 
 def _never_zero(original: Original, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """A batch whose loss is wholly masked must pass that assertion too, and take its step."""
+    """A wholly masked batch has a norm of zero, which would fail the assertion. Its step must be taken."""
     norm = original(*args, **kwargs)
     return norm.masked_fill(norm == 0, _NEARLY_ZERO)
 

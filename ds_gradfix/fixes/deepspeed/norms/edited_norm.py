@@ -29,7 +29,7 @@ def _store(optimizer: ZeroUpdate, param: Param, gradient: torch.Tensor) -> None:
     number = optimizer.get_param_id(param)
     old = float(optimizer.norm_for_param_grads.get(number, 0))
     new = torch.stack([part.double().norm() for part in gradient.split(_PART)]).norm()
-    if math.isclose(old, new, rel_tol=1e-6):  # the script has set what was there, and the job keeps its bits
+    if math.isclose(old, new, rel_tol=1e-6):  # unchanged: keep the old norm, so that rounding stays the same
         return
     optimizer.norm_for_param_grads[number] = new
     if optimizer.clip_grad > 0:
@@ -39,7 +39,7 @@ def _store(optimizer: ZeroUpdate, param: Param, gradient: torch.Tensor) -> None:
 
 
 def _note_edit(original: Original, param: Any, *args: Any, **kwargs: Any) -> Any:
-    """Before 0.17.1 a parameter does not know its optimizer."""
+    """The edit is noted for the whole job, since before 0.17.1 a parameter does not know its optimizer."""
     if getattr(param._hp_mapping, "use_offload", False):
         _EDITED.of(current_job()).add(id(param))
     return original(param, *args, **kwargs)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 
-_as_on_stock: list[ZeroUpdate] = []  # the one that is taking such a step
+_as_on_stock: list[ZeroUpdate] = []  # the optimizer whose running step is left to DeepSpeed, if any
 
 
 def _probe() -> None:
@@ -39,7 +39,7 @@ def _is_unguarded(optimizer: ZeroUpdate) -> bool:
 
 
 def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:
-    """It must see the step, or it never lowers its scale."""
+    """A `GradScaler` must see the overflowed step, or it never lowers its scale."""
     return getattr(optimizer, "torch_autocast_gradscaler", None) is not None
 
 
@@ -53,7 +53,7 @@ def _may_mend_gradients(optimizer: ZeroUpdate) -> bool:
 
 
 def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> bool:
-    """False if the step is left to DeepSpeed, with the norm that DeepSpeed takes."""
+    """Set `overflow` by the norm. Returns False if the step is instead left to DeepSpeed, with DeepSpeed's norm."""
     is_finite = math.isfinite(norm)
     if not is_finite and not getattr(optimizer, "check_grad_overflow", False) and _may_mend_gradients(optimizer):
         return False
@@ -70,7 +70,7 @@ def _note_skip(optimizer: ZeroUpdate) -> None:
 
 
 def _forget_skip(reference: weakref.ref[ZeroUpdate]) -> None:
-    """Stock never lowers the flag in such a job, and would skip every later step."""
+    """With bf16 or fp32, stock never lowers `overflow`, and would skip every later step."""
     if (optimizer := reference()) is not None:
         optimizer.overflow = False
 
@@ -115,7 +115,7 @@ def _host_norm(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _leave_unmarked(original: Original, *args: Any, **kwargs: Any) -> None:
-    """Marking waits for the device, so leaving it out pays for the wait that the decision costs."""
+    """Skip DeepSpeed's marking with -1. That also saves a wait for the device, which offsets the one in `_judge`."""
     if _as_on_stock:
         original(*args, **kwargs)
 
@@ -138,7 +138,7 @@ def _stage3_norms_once(original: Original, optimizer: Stage3Update) -> Any:
 
 
 def _save_no_skip(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:
-    """The checkpoint may be loaded without the patch."""
+    """The checkpoint may be loaded without the patch, where nothing would lower a saved `overflow`."""
     state = original(optimizer, *args, **kwargs)
     if "overflow" in state:
         state["overflow"] = False

@@ -18,14 +18,14 @@ def listed(parameters: Any) -> list[Any]:
 
 
 def measuring(parameter: torch.Tensor, size: torch.Tensor, **marks: Any) -> Overridden:
-    """Counts in the norm where the parameter would, with `size` for its gradient."""
+    """A stand-in that counts in the norm wherever the parameter would, with `size` for its gradient."""
     return Overridden(parameter, grad=size.reshape(1), **marks)
 
 
 def clip_alike(gradients: Iterable[torch.Tensor], norm: torch.Tensor, max_norm: float) -> bool:
     """Scale as `clip_grad_norm_` has scaled the rest, and say whether that changed them.
 
-    DeepSpeed has just waited for the device, to copy `max_norm` there.
+    Reading `norm` costs little: DeepSpeed has just waited for the device, to copy `max_norm` there.
     """
     if norm <= max_norm - 1e-6:
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from operator import attrgetter
 from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
@@ -19,9 +19,7 @@ def _probe() -> None:
 
 def _taken_for_copies(engine: Any) -> list[Any]:
     ties = engine.module.tied_comms.values()
-    tied = {
-        id(functools.reduce(getattr, name.split("."), tie["module"])) for tie in ties for name in tie["weight_attr"]
-    }
+    tied = {id(attrgetter(name)(tie["module"])) for tie in ties for name in tie["weight_attr"]}
     parameters = (parameter for tie in ties for parameter in tie["module"].parameters())
     return [each for each in parameters if getattr(each, "ds_pipe_replicated", False) and id(each) not in tied]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
 from .._overrides import Overridden
+from ..norms.stand_ins import TAKES, listed
 from . import seams
 
 
@@ -13,7 +14,7 @@ def _probe() -> None:
     if "ds_pipe_replicated" in seams.CLIP.words():
         raise NotNeeded("clipping knows about pipelines in this build")
     selects = ["get_model_parallel_rank", "is_model_parallel_parameter"]
-    seams.CLIP.expect(uses=selects, takes=["parameters", "max_norm", "norm_type", "mpu"])
+    seams.CLIP.expect(uses=selects, takes=TAKES)
 
 
 def _clip(original: Original, parameters: Any, max_norm: float, norm_type: Any = 2, mpu: Any = None) -> Any:
@@ -25,7 +26,7 @@ def _clip(original: Original, parameters: Any, max_norm: float, norm_type: Any =
     # So no rank claims to be 0, and the mark goes on exactly those that this rank should count.
     marked = _marked_for_counting(parameters, first_slice=mpu.get_slice_parallel_rank() == 0)
     norm = original(marked, max_norm, norm_type, Overridden(mpu, get_model_parallel_rank=lambda: 1))
-    if norm > max_norm:  # DeepSpeed has just waited for the device, to copy `max_norm` there
+    if norm > max_norm:  # cheap: DeepSpeed has just waited for the device, to copy `max_norm` there
         PATCH.changed_results()
     return norm
 
@@ -41,9 +42,9 @@ def _marked_for_counting(parameters: Any, first_slice: bool) -> list[Overridden]
 
     marked = [
         Overridden(parameter, grad=parameter.grad, model_parallel=counted_here(parameter), tensor_model_parallel=False)
-        for parameter in ([parameters] if isinstance(parameters, torch.Tensor) else parameters)
+        for parameter in listed(parameters)
     ]
-    if all(parameter.grad is None for parameter in marked):  # it must still join the sum
+    if all(parameter.grad is None for parameter in marked):  # a stage without gradients must still join the sum
         zero = torch.zeros(1, device=get_accelerator().current_device_name())
         marked.append(Overridden(zero, grad=zero))
     return marked

@@ -7,13 +7,12 @@ from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
 from . import seams
-from .seams import PIPELINE
 
 _UNGUARDED_READS = 3  # two remainders and one division
 
 
 def _probe() -> None:
-    train_batch = Target(f"{PIPELINE}.train_batch")
+    train_batch = Target(f"{seams.PIPELINE}.train_batch")
     train_batch.expect(uses=[seams.PRINT_INTERVAL.name])
     if train_batch.operands().count(seams.PRINT_INTERVAL.name) > _UNGUARDED_READS:
         raise NotNeeded("train_batch already asks whether there is an interval")

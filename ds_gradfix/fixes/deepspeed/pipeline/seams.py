@@ -4,6 +4,7 @@ from ....registry import Seam
 
 PIPELINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
 _DUAL = "deepspeed.runtime.pipe.dualpipev:DualPipeVEngine"
+_MODULE = "deepspeed.runtime.pipe.module:PipelineModule"
 
 INIT = Seam(f"{PIPELINE}.__init__", order=("pipeline-boundary", "engine-lifetime"))  # confirm the peers, then connect
 CONFIGURE_OPTIMIZER = Seam(f"{PIPELINE}._configure_optimizer")
@@ -38,14 +39,13 @@ DUAL_SEND_GRADIENTS = Seam(f"{_DUAL}._exec_send_grads", optional=True)
 DUAL_RECEIVE_GRADIENTS = Seam(f"{_DUAL}._exec_recv_grads", optional=True)
 DUAL_COMMIT = Seam(f"{_DUAL}._exec_commit_p2p", optional=True)
 
-MODULE_FORWARD = Seam("deepspeed.runtime.pipe.module:PipelineModule.forward")
+MODULE_FORWARD = Seam(f"{_MODULE}.forward")
 CLIP = Seam(
     "deepspeed.runtime.utils:clip_grad_norm_",
     order=("engine-sparse-clip", "engine-expert-clip", "engine-clip-norm-type", "pipeline-clip-norm"),
     via=("deepspeed.runtime.engine:DeepSpeedEngine.clip_fp32_gradients",),
 )
 PRINT_INTERVAL = Seam(f"{PIPELINE}.steps_per_print", aliased=False)
-_MODULE = "deepspeed.runtime.pipe.module:PipelineModule"
 CONNECT_TIED = Seam(f"{_MODULE}._index_tied_modules")
 BROADCAST_TIED = Seam(f"{_MODULE}._synchronize_tied_weights")
 LIST_TIED = Seam(f"{_MODULE}.get_tied_weights_and_groups")

@@ -35,7 +35,7 @@ def _reduce_on_every_stage(original: Original, engine: PipelineEngine) -> None:
 
 
 def _stages_with_a_gradient(weight: Param, has_gradient: bool, group: ProcessGroup) -> int:
-    """Also refuses a weight that is trainable on some of them only."""
+    """Count the stages, and refuse a weight that is trainable on only some of its stages."""
     from ....peers.hosts import host_group
 
     stages = host_group(PATCH.id, group, weight.device).gather([weight.requires_grad, has_gradient])

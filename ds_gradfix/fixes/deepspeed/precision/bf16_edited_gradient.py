@@ -23,7 +23,7 @@ def _probe() -> None:
 
 
 def _link_of(param: Any) -> weakref.ref[Any]:
-    """Each optimizer that takes the parameter binds this method to it anew."""
+    """Tells which optimizer has the parameter: each one that takes it binds this method to it anew."""
     return weakref.ref(param.get_full_hp_grad)
 
 

@@ -47,7 +47,7 @@ PATCH = Patch(
     install=_install,
     silent=True,
     changes_numbers="bf16 with grad_accum_dtype really sums in fp32; its checkpoints hold BF16_Optimizer's state",
-    # BF16_Optimizer is wrong without them.
+    # BF16_Optimizer is wrong without these patches.
     requires=(
         "engine-bf16-reduce-order",
         "engine-bf16-norm-assertion",

@@ -11,7 +11,7 @@ from . import seams
 
 
 def _probe() -> None:
-    """The fix only indents a `return`. So try a step without overflow, on a wrapper that lacks what comes after it."""
+    """Upstream's fix only indents a `return`. So try a step without overflow, on a stand-in that has no optimizer."""
     if "loss_scale_config" in seams.FUSED_STEP.words():
         raise NotNeeded("FP16_Optimizer.step is newer than the fix")
     seams.FUSED_STEP.expect(uses=["use_grad_scaling", "_global_grad_norm"])

@@ -45,7 +45,7 @@ def _scaled(engine: Engine, scale: float, grad: Any) -> Any:
 
 
 def _is_scaled_already(engine: Engine, scale: float, grad: Any) -> bool:
-    """A fork, or somebody's wrapper, may hold a fix. The first pass shows that, and is the only one to wait for it."""
+    """A fork, or somebody's wrapper, may scale the loss already. Only the first pass checks, as the host must wait."""
     known = _SCALED_ALREADY.get(engine)
     if known is None:
         seen, steps = float(grad), engine.gradient_accumulation_steps()

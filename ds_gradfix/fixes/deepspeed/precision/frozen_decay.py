@@ -22,7 +22,7 @@ def _probe() -> None:
 
 
 def _decayed_and_frozen(wrapper: Fp16Optimizer) -> list[tuple[int, int]]:
-    """Each one's group, and its place there. A gradient from before the freeze is applied, as PyTorch does."""
+    """The group and place of each frozen weight. One with a gradient from before the freeze steps, as in PyTorch."""
     found = [
         (number, place)
         for number, (settings, group) in enumerate(zip(wrapper.optimizer.param_groups, wrapper.fp16_groups))
@@ -42,7 +42,7 @@ def _withhold_zeros(original: Original, wrapper: UnfusedOptimizer, *args: Any, *
 
 
 def _restore_masters(original: Original, wrapper: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
-    """A group is one flat tensor here. The model still has the old values when the inner step ends."""
+    """A group is one flat tensor, so undo the decay from the model, which still has the old values after the step."""
     frozen = _decayed_and_frozen(wrapper)
     if not frozen:
         return original(wrapper, *args, **kwargs)

@@ -13,7 +13,7 @@ from .._overrides import overriding
 def with_late_growth(patch: Patch, overflow_parameter: str, *steps: Seam) -> Patch:
     """Give the patch its probe and handlers, for the optimizers that have these steps.
 
-    Harmless for one that already has the right order: the scale is the same throughout the step either way.
+    An optimizer that already updates its scale last is unharmed: the scale is the same throughout the step either way.
     """
 
     def probe() -> None:
@@ -22,7 +22,7 @@ def with_late_growth(patch: Patch, overflow_parameter: str, *steps: Seam) -> Pat
             Target(f"{step.path.rpartition('.')[0]}._update_scale").expect(takes=[overflow_parameter])
 
     def update_after(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        is_static = not getattr(vars(optimizer).get("loss_scaler"), "dynamic", True)  # a load may change that
+        is_static = not getattr(vars(optimizer).get("loss_scaler"), "dynamic", True)  # a load may change this flag
         # ZeRO++'s error feedback rescales its buffers by the change that it sees right after the update.
         if is_static or getattr(optimizer, "zeropp_loco_param", None) is not None:
             return original(optimizer, *args, **kwargs)
@@ -41,7 +41,7 @@ def with_late_growth(patch: Patch, overflow_parameter: str, *steps: Seam) -> Pat
 
 
 def _postpone(update: Callable[..., None], postponed: list[Callable[[], None]], *args: Any, **kwargs: Any) -> None:
-    """Its one argument says whether the step has overflowed. Such a step uses no scale."""
+    """`update`'s one argument says whether the step has overflowed. A skipped step uses no scale, so need not wait."""
     if any((*args, *kwargs.values())):
         update(*args, **kwargs)
     else:

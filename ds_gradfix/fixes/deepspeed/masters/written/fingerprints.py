@@ -11,7 +11,7 @@ _BATCH = 2**24  # elements that are joined at a time, which bounds the memory th
 
 
 def batches_of(tensors: Sequence[torch.Tensor]) -> list[slice]:
-    """Runs of one dtype. A large tensor is alone in its run, and so is not copied."""
+    """Cut the list into runs of one dtype. A large tensor is alone in its run, and so is not copied."""
     starts, elements = [], 0
     for index, tensor in enumerate(tensors):
         elements += tensor.numel()
@@ -23,7 +23,7 @@ def batches_of(tensors: Sequence[torch.Tensor]) -> list[slice]:
 
 @torch.no_grad()
 def fingerprint(tensors: Sequence[torch.Tensor], batches: Sequence[slice]) -> torch.Tensor:
-    """The sums of the rows and columns of their bits. One element, a swap and a change of signs all show in it."""
+    """Row and column sums of the bits, laid out as a table. They show one changed element, a swap or flipped signs."""
     sums = []
     for batch in batches:
         bits = torch._C._nn.flatten_dense_tensors(list(tensors[batch])).view(torch.int16)

@@ -41,7 +41,7 @@ _LOADED_APART = Field(PATCH.id, lambda engine: True)  # a checkpoint's weights w
 
 
 def _rejoin_flat_buffers(wrapper: Any) -> None:
-    """`BF16_Optimizer` writes each update to these buffers alone, which `param.data = ...` has left."""
+    """`BF16_Optimizer` updates only its flat buffers, and `param.data = ...` detaches a weight from them."""
     for group, flat in zip(wrapper.bf16_groups, wrapper.bf16_groups_flat):
         values = [param.data for param in group]
         wrapper._update_storage_to_flattened_tensor(tensor_list=group, flat_tensor=flat)
@@ -61,7 +61,7 @@ def _names(engine: Engine, parts: list[Part]) -> str:
 
 
 def _apart_from_masters(watch: Watch) -> list[Part]:
-    """The weights may have been saved in another dtype."""
+    """Allows for rounding to bf16, since the weights may have been saved in another dtype."""
     return written_among(watch.suspects(), torch.bfloat16)
 
 
@@ -131,6 +131,6 @@ def load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
 
 
 def set_master(original: Original, param: Param, *args: Any, **kwargs: Any) -> Any:
-    """The script knows of the master copy, and what it puts there stands."""
+    """A script that sets the master copy itself means that value, so the weight must not overwrite it."""
     Watch.overrule(param)
     return original(param, *args, **kwargs)

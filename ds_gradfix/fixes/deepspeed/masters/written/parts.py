@@ -31,7 +31,7 @@ class Part(NamedTuple):
         return zip(master.split(_CHUNK), values.split(_CHUNK))
 
     def difference(self, kept: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        """Of one chunk from its rounded master. ZeRO-3 may have handed the script weights in a coarser dtype."""
+        """One chunk's values minus its rounded master. ZeRO-3 may have handed the script a coarser dtype."""
         kept = kept.to(values.device, values.dtype)
         found = values - kept
         if hasattr(self.param, "ds_tensor") and (coarse := travels_in(self.param)) != values.dtype:
@@ -52,7 +52,7 @@ def _sizes(part: Part) -> torch.Tensor:
 
 
 def written_among(parts: Sequence[Part], precision: torch.dtype | None = None) -> list[Part]:
-    """Those that differ from their master, unless all differences are roundings in their dtype, or in `precision`.
+    """The parts that differ from their master, unless all differences are roundings in their dtype or `precision`.
 
     Noise that was added and taken off again leaves roundings, also in a tensor that is far smaller than the noise. So
     the changed tensors are measured together.
@@ -63,14 +63,13 @@ def written_among(parts: Sequence[Part], precision: torch.dtype | None = None) -
         return []
     eps = max(torch.finfo(precision or part.values.dtype).eps for part, _ in changed)
     differences, values, difference_norms, norms = zip(*(row for _, row in changed))
-    is_rounding = max(differences) <= 2 * eps * max(values) and math.hypot(*difference_norms) <= eps * math.hypot(
-        *norms
-    )
-    return [] if is_rounding else [part for part, _ in changed]
+    if max(differences) <= 2 * eps * max(values) and math.hypot(*difference_norms) <= eps * math.hypot(*norms):
+        return []
+    return [part for part, _ in changed]
 
 
 def adopt(part: Part) -> None:
-    """Where the weight is still the rounded master, the master keeps its further bits."""
+    """Copy the weight to its master. Elements that still equal the rounded master keep their full precision."""
     for kept, values in part.chunks():
         values = values.to(kept.device)
         kept.copy_(torch.where(part.difference(kept, values) != 0, values.to(kept.dtype), kept))
@@ -78,7 +77,7 @@ def adopt(part: Part) -> None:
 
 @contextlib.contextmanager
 def adopted_meanwhile(parts: Sequence[Part]) -> Iterator[None]:
-    """The masters' own values wait on the host."""
+    """Adopt the weights for the length of the block, and keep the masters' own values on the host until then."""
     set_aside = [(kept, kept.to("cpu", copy=True)) for part in parts for kept, _ in part.chunks()]
     try:
         for part in parts:

@@ -67,7 +67,7 @@ def _values_of(param: Param, piece: Piece) -> torch.Tensor:
 
 
 def _unrounded_values_of(param: Any, piece: Piece) -> torch.Tensor:
-    """Under `torch_autocast`, ZeRO-3 gathers in half precision. What that alone has changed was not written."""
+    """Under `torch_autocast`, ZeRO-3 gathers in half precision. That rounding must not count as a write."""
     values = _values_of(param, piece)
     if travels_in(param) == param.dtype:
         return values
@@ -109,7 +109,7 @@ class PartitionWatch(Watch):
 
 
 def _own_weights(wrapper: Any) -> list[torch.Tensor]:
-    """Those that this rank has masters of. Asked anew each time, since `offload_states` replaces the buffers."""
+    """The weights that this rank has masters of. Not cached, since `offload_states` replaces the buffers."""
     for name in ("parallel_partitioned_bit16_groups", "bf16_partitioned_groups"):
         if hasattr(wrapper, name):
             ranks = map(dist.get_rank, wrapper.real_dp_process_group)
@@ -148,7 +148,7 @@ class WholeWatch(Watch):
         ]
 
     def written_before_step(self) -> list[Part]:
-        """The host waits once."""
+        """If nothing was written, the host waits for the device only once."""
         if not self._can_be_read:
             is_touched = self.has_moved() or self._versions != list(map(_VERSION, self._params))
             return written_among(self.suspects()) if is_touched else []
@@ -174,7 +174,7 @@ class WholeWatch(Watch):
 
     def _refuse_if_ranks_differ(self, has_written: bool) -> None:
         """Each rank would adopt its own partition, which makes one model of parts of several."""
-        replicated = [param for param in self._params if getattr(param, "allreduce", True)]  # unlike experts
+        replicated = [param for param in self._params if getattr(param, "allreduce", True)]  # leaves out experts
         digest = zlib.crc32(str(fingerprint(replicated, batches_of(replicated)).tolist() if replicated else 0).encode())
         none_has, least, negated_most = least_over_ranks([not has_written, digest, -digest], self._group)
         if not none_has and least != -negated_most:

@@ -23,7 +23,7 @@ def _partitions_of(wrapper: Any) -> Iterator[tuple[int, partitions.Partition]]:
 
 
 def _is_right_on_stock(wrapper: Any) -> bool:
-    """From 0.19.8 these update once, at the step. ZeRO still clips the update, and mixes loss scales in a momentum."""
+    """From 0.19.8 some wrappers update once, at the step. ZeRO still clips the update, and mixes loss scales."""
     if as_bf16_optimizer(wrapper):
         return hasattr(wrapper, "_prepare_muon_updates")
     offloads = getattr(wrapper, "cpu_offload", False) or getattr(wrapper, "offload_optimizer", False)
@@ -38,7 +38,7 @@ class _Updates:
         self.partitions = {each.master: each for number, each in found if groups[number]["use_muon"]}
         self._wrapper, self.hook = weakref.ref(wrapper), LastHook(wrapper.optimizer, self._make)
         self.is_first_step = True
-        self.scale: float | None = None  # as the engine's step began; under autocast ZeRO shows another within it
+        self.scale: float | None = None  # the loss scale at the step's start; autocast swaps ZeRO's during it
         setattr(wrapper, MUON_AT_STEP, True)
 
     def close(self) -> None:
@@ -48,13 +48,12 @@ class _Updates:
 
     @torch.no_grad()
     def _make(self, inner: Any) -> None:
-        """The wrappers show the inner optimizer one partition at a time, or all."""
+        """A wrapper may step its partitions one at a time, so only those in the inner optimizer's groups are due."""
         wrapper = self._wrapper()
         for group in inner.param_groups:
             for master in (master for master in group["params"] if master in self.partitions):
-                self.partitions[master].turn_into_update(
-                    group, inner.state[master], self.scale or wrapper_of(wrapper).loss_scale()
-                )
+                scale = self.scale or wrapper_of(wrapper).loss_scale()
+                self.partitions[master].turn_into_update(group, inner.state[master], scale)
                 if self.is_first_step and _is_clipped_on_stock(wrapper, master.grad):
                     PATCH.changed_results(on_every_rank=False)
 
@@ -64,7 +63,7 @@ def _is_clipped_on_stock(wrapper: Any, update: torch.Tensor) -> bool:
 
 
 def _is_wrong_on_stock(engine: Engine, updates: _Updates) -> bool:
-    """Apart from clipping, and from changes of the loss scale."""
+    """Whether stock's update is wrong even without clipping, and while the loss scale stays the same."""
     wrapper: Any = engine.optimizer
     if hasattr(wrapper, "_apply_muon_updates_cpu_offload"):
         return False
@@ -72,20 +71,19 @@ def _is_wrong_on_stock(engine: Engine, updates: _Updates) -> bool:
         return True
     if as_stage3(wrapper):
         return engine.gradient_accumulation_steps() > 1
-    rounds = [each for partition in updates.partitions.values() for each in partition.rounds]
     if hasattr(wrapper, "_muon_staging_momentum"):  # 0.19.7 keeps the momentum of a partition's last matrix only
         return any(len(partition.whole_params or ()) > 1 for partition in updates.partitions.values())
+    rounds = [each for partition in updates.partitions.values() for each in partition.rounds]
     is_split = any(len(matrix.spans) > 1 for each in rounds for matrix in each)
-    sends_whole = "muon_copy_ranks" in _REDUCE.words() or not wrapper.reduce_scatter
+    sends_whole = "muon_copy_ranks" in Target(f"{OPTIMIZER}.average_tensor").words() or not wrapper.reduce_scatter
     return is_split and not sends_whole
 
 
-_REDUCE = Target(f"{OPTIMIZER}.average_tensor")
 _UPDATES = Field(PATCH.id, _Updates, _Updates.close)
 
 
 def take_over(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
-    """Only here: in the middle of a step, the sums may be updates already."""
+    """Start only as the engine is built: in the middle of a step, the sums may be updates already."""
     original(engine, *args, **kwargs)
     wrapper = engine.optimizer
     is_partitioned = wrapper_of(wrapper).is_exact() and not as_fp16_optimizer(wrapper)
@@ -119,10 +117,8 @@ def keep_gradients(original: Original, zero: Any, tensor_list: Any, *args: Any, 
     updates, number = _UPDATES.get(zero), kwargs["param_group_idx"]
     if updates is None:
         return original(zero, tensor_list, *args, **kwargs)
-    sums, partition = (
-        zero.all_grad_tensors.get(number),
-        updates.partitions.get(zero.single_partition_of_fp32_groups[number]),
-    )
+    sums = zero.all_grad_tensors.get(number)
+    partition = updates.partitions.get(zero.single_partition_of_fp32_groups[number])
     if sums and partition is not None:
         partition.dtype = sums[0].dtype
     hidden = [param for param in tensor_list if getattr(param, "use_muon", False)]

@@ -62,7 +62,7 @@ def rounds_sliced(params: Sequence[Any], world: int) -> list[Round]:
 
 
 def collect(matrices: Round, flat: torch.Tensor, group: Any) -> dict[int, torch.Tensor]:
-    """In fp32 and on the accelerator: the matrices that this rank works on, by their index in the round."""
+    """The matrices that this rank works on, by their index in the round, in fp32 and on the accelerator."""
     rank, device = dist.get_rank(group), get_accelerator().current_device_name()
     wholes = {
         index: torch.empty(matrix.shape, dtype=torch.float32, device=device)
@@ -99,7 +99,7 @@ def _exchange(
         for (_, source), (_, target) in zip(sent, received):
             target.copy_(source)
         return
-    buffers, sizes, slots = [], [], []
+    buffers, sizes, slots = [], [], []  # in each, first what is received and then what is sent
     for entries in (received, sent):
         entries.sort(key=lambda entry: entry[0])
         lengths, by_peer = [tensor.numel() for _, tensor in entries], [0] * dist.get_world_size(group)

@@ -24,7 +24,7 @@ class Partition:
     rounds: list[Round]
     dtype: torch.dtype  # in which the momentum is advanced
     is_scaled: bool = False  # the momentum is in units of the loss scale
-    # Unless the momentum is laid out like the master: the parameters of which it holds all elements, end to end.
+    # The parameters whose whole momenta this rank holds, end to end. None if the momentum is laid out like the master.
     whole_params: list[Any] | None = None
 
     def turn_into_update(self, group: dict[str, Any], state: dict[str, Any], loss_scale: float) -> None:
@@ -66,7 +66,7 @@ class Partition:
 
 def of_zero(zero: Any) -> Iterator[tuple[int, Partition]]:
     """Each partition with the number of its parameter group."""
-    offsets = getattr(zero, "round_robin_bit16_offsets", itertools.repeat(None))  # where they are aligned
+    offsets = getattr(zero, "round_robin_bit16_offsets", itertools.repeat(None))  # on releases that align them
     groups = zip(zero.single_partition_of_fp32_groups, zero.round_robin_bit16_groups, zero.real_dp_process_group)
     for number, ((master, params, ranks), starts) in enumerate(zip(groups, offsets)):
         rounds = rounds_end_to_end(params, master.numel(), dist.get_rank(ranks), starts)

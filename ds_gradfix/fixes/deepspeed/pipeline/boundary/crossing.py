@@ -27,8 +27,8 @@ def _as_real(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class Crossing:
-    """Every stage of the pipeline must make this at the same point. DeepSpeed lets a destroyed engine run on, and the
-    next schedule then makes another.
+    """One engine's connection to its neighbours, which every stage must make at the same point. DeepSpeed lets a
+    destroyed engine run on, and its next schedule then makes a new one.
 
     `phase` is DualPipeV's: there each rank has two stages, the second of which sends towards rank 0.
     """
@@ -133,7 +133,7 @@ class Crossing:
             )
 
     def hand_over_at_the_turn(self, engine: PipelineEngine, buffer_id: int) -> None:
-        """If DualPipeV has just run the stage whose successor is on this same rank."""
+        """Pass the outputs on, if DualPipeV has just run the stage whose successor is on this same rank."""
         dual_pipe = as_dual_pipe(engine)
         if dual_pipe is not None and dual_pipe._active_phase == 0 and dual_pipe._is_last_rank():
             buffers, next_buffer_id = engine.pipe_buffers["outputs"], dual_pipe._phase1_buffer(buffer_id)

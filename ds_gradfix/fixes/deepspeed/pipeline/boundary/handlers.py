@@ -14,7 +14,7 @@ from .crossing import CROSSING, Crossing
 
 
 def connect(original: Original, engine: PipelineEngine, *args: Any, **kwargs: Any) -> None:
-    """Now, while the stages are together, a network that gloo cannot use is found before any training."""
+    """Connect while the stages are still together, so that a network that gloo cannot use is found before training."""
     original(engine, *args, **kwargs)
     CROSSING.of(engine)
 
@@ -31,7 +31,7 @@ def reset_shapes(original: Original, engine: PipelineEngine, *args: Any, **kwarg
 
 
 def _at_once(instruction: Callable[[Crossing, PipelineEngine, int], None], timer: str) -> Callable[..., None]:
-    """`timer` is the one that DeepSpeed reports for the instruction."""
+    """A handler that commits its transfer immediately, under the `timer` that DeepSpeed reports for the instruction."""
 
     def handler(_: Original, engine: PipelineEngine, buffer_id: int) -> None:
         crossing, timed = CROSSING.of(engine), engine.wall_clock_breakdown()

@@ -15,7 +15,7 @@ _SENDS_FOR_ITSELF = {"p2p", "send", "recv", "isend", "irecv", "_queue_p2p"}
 
 
 def rival_in(table: InstructionTable) -> str:
-    """Says who has replaced which transfer, or nothing. An entry may be any function, so no `Target` names it."""
+    """Who has replaced which transfer, or "". An entry of the table may be any function, so no `Target` names it."""
     from deepspeed.runtime.pipe import schedule
 
     for instruction, method in _METHODS.items():

@@ -47,7 +47,7 @@ class Stock:
             self._floats_sent[buffer_id] = floats
 
     def note_turn(self, buffer_id: int, outputs: Any) -> None:
-        """DualPipeV hands these over within the rank, where shapes and strides do not matter."""
+        """At the turn, DualPipeV hands the outputs over within the rank, where shapes and strides do not matter."""
         tensors = _flat(outputs)
         if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             PATCH.acted()
@@ -73,7 +73,7 @@ class Stock:
 
 
 def _reuses_another_dtype(inputs: Any, gradients: list[torch.Tensor]) -> bool:
-    """The nth gradient is received in the buffer of the nth input, if that is large enough."""
+    """Stock receives the nth gradient in the buffer of the nth input, if that is large enough."""
     return any(
         isinstance(held, torch.Tensor) and held.dtype != gradient.dtype and held.numel() >= gradient.numel()
         for held, gradient in zip(_flat(inputs), gradients)

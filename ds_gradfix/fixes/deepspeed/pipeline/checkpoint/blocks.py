@@ -108,7 +108,7 @@ class _Block:
         return tuple(result.detach() if fresh or n in self._unused else result for n, result in enumerate(results))
 
     def mends_a_gradient(self) -> bool:
-        """Whether a reentrant checkpoint of the bare layers would have lost one."""
+        """Whether a reentrant checkpoint of the bare layers would have lost a gradient."""
         return self._reentrant and (self.anchored or self._has_nested_input or any(self._complex))
 
     def skip_unused(self, results: Sequence[torch.Tensor]) -> None:

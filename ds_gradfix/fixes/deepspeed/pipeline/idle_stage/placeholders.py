@@ -15,10 +15,11 @@ from .....peers.agreement import Agreement
 from .....registry import Field, Original
 from .....views.parameter import Param
 from .....views.pipeline import PipelineEngine
+from .....views.wrappers import wrapper_of
 from ...engine.lifetime import confirm_peers
 from . import PATCH
 
-NAME = "_gradfix_placeholder"  # checkpoints hold it
+NAME = "_gradfix_placeholder"  # checkpoints hold this name
 _EMPTY, _FROZEN, _TRAINS = "012"
 # The parameters that were frozen when a wrapper took over the optimizer, which has dropped them.
 _LEFT_OUT: Field[list[torch.Tensor]] = Field(PATCH.id, lambda engine: [])
@@ -91,10 +92,8 @@ def configure_optimizer(
         listed = list(model_parameters or ())
         groups = fill(_as_groups(listed))
         original(engine, None, listed if listed and groups[0]["params"] is listed else groups)
-    wrapper = engine.optimizer
-    held = {
-        id(p) for name in ("bit16", "bf16", "fp16") for group in getattr(wrapper, f"{name}_groups", ()) for p in group
-    }
+    wrapper = wrapper_of(engine.optimizer)
+    held = set(map(id, wrapper.parameters() if wrapper.wraps else ()))
     _LEFT_OUT.set(engine, [p for p in offered if held and not p.requires_grad and id(p) not in held])
 
 

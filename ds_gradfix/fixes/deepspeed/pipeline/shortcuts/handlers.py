@@ -65,7 +65,7 @@ def replay(original: Original, engine: PipelineEngine, pipe_schedule: PipeSchedu
 
 def skip_the_copies(original: Original, engine: PipelineEngine, grads: list[Any], *args: Any, **kwargs: Any) -> None:
     """With one replica, DeepSpeed copies every gradient out and back around an all-reduce that does nothing."""
-    dtype = engine.communication_data_type  # a narrower one rounds them
+    dtype = engine.communication_data_type  # the copy would round gradients of a wider dtype
     are_unchanged = all(isinstance(grad, torch.Tensor) and grad.dtype == dtype for grad in grads)
     if not are_unchanged or engine.gradient_predivide_factor() != 1:
         original(engine, grads, *args, **kwargs)
