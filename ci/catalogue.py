@@ -10,8 +10,7 @@ from catalogue_pages import ROOT, area_tests, cell, code_of, facts_table, fixtur
 from ds_gradfix.activation import REGISTRY
 from ds_gradfix.cli.unpatched import UNPATCHED
 from ds_gradfix.registry import Patch
-from ds_gradfix.registry.chains import declared_handlers
-from ds_gradfix.registry.events import by_event
+from ds_gradfix.registry.chains import declared_handlers, in_order
 
 PAGES = ROOT / "patches"
 INTRODUCTION = """\
@@ -79,7 +78,7 @@ def _seams() -> list[str]:
 
 def _events() -> list[str]:
     patches = {patch.id: patch for _, patch in REGISTRY.all_patches()}
-    listeners = by_event({name: patch.listeners for name, patch in patches.items()})
+    listeners = in_order({name: patch.listeners for name, patch in patches.items()})
     lines = [EVENTS, "| Event | Listeners |", "|---|---|"]
     for event in sorted(
         listeners, key=lambda each: (each.signature.__module__, each.signature.__code__.co_firstlineno)

@@ -91,7 +91,6 @@ def facts_table(framework: Framework, patch: Patch) -> str:
         "Releases": f"{framework.name} {releases(patch.affected)}{others}".replace(" all", ", all"),
         "Retirement": _retirement(framework, patch),
         "Has run": _what_has_run(framework, patch, [fixture for fixture, _ in fixtures]),
-        "Upstream": ", ".join(f"<{address}>" for address in patch.upstream) or "No report is known",
         "Requires": ", ".join(f"[{other}]({other}.md)" for other in patch.requires),
         "Code": link(code.relative_to(ROOT / "ds_gradfix" / "fixes").as_posix(), code),
         "Fixtures": ", ".join(link(fixture.name, path) for fixture, path in fixtures),

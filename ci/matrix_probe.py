@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from signatures import mismatches
 
 from ds_gradfix.activation import REGISTRY
 from ds_gradfix.registry import Framework, Patch, PatchStatus, State
@@ -25,6 +26,8 @@ def check_inside(framework: Framework, patch: Patch, fixtures: list[Fixture], st
     """Inside its range a patch is applied, stock fails, and this very patch is what mends it."""
     if status.state is not State.APPLIED:
         return f"in range, but {status.state}: {status.reason}"
+    if mismatch := next(mismatches(framework, patch), ""):
+        return mismatch
     for fixture in fixtures:
         if not (patched := run(framework, fixture)).right:
             return f"{fixture.name} fails with the patches: {patched}"

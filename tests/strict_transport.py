@@ -117,6 +117,3 @@ class StrictTransport:
                 operations += self._network.post("device", self._rank, peer, batch)
             for operation in operations:
                 operation.wait()
-
-    def abort(self, reason):
-        pass

@@ -10,20 +10,19 @@ from ..registry import Framework
 
 
 class Unpatched(NamedTuple):
-    name: str
     framework: Framework
     fault: str  # what goes wrong, in one short line
     way_out: str  # what the user can do, in one short line
-    affected: str = ""  # this and the rest mean what they do in `Patch`
+    affected: str = ""  # these four mean what they do in `Patch`
     configs: Configs = ({},)
     only_if: str = ""
     silent: bool = True
     upstream: tuple[str, ...] = ()
+    name: str = ""  # if the generated jobs of the tests can meet it
 
 
 UNPATCHED = (
     Unpatched(
-        "tiled-loss",
         DEEPSPEED,
         "TiledFusedLogitsLoss gives its own weights a gradient that ignores accumulation and the loss scale",
         "pass its result to backward as it is, with one micro-batch a step and no loss scale",
@@ -32,7 +31,6 @@ UNPATCHED = (
         only_if="the model computes its loss with that class",
     ),
     Unpatched(
-        "unnoticed-pass",
         DEEPSPEED,
         "ZeRO-2 ranks that use different parameters can hang in a pass that their engine does not notice",
         "call engine.backward(loss)",
@@ -40,9 +38,9 @@ UNPATCHED = (
         configs=({"zero_stage": (2,)},),
         only_if="the script calls loss.backward(), and the parameters in use depend on the data",
         silent=False,
+        name="unnoticed-pass",
     ),
     Unpatched(
-        "sequence-average",
         DEEPSPEED,
         "ZeRO-3 averages over sequence-parallel ranks where it should add, which shrinks every gradient",
         "multiply the loss by the number of those ranks",
@@ -51,7 +49,6 @@ UNPATCHED = (
         only_if="the job uses Ulysses outside Hugging Face's Trainer, which makes up for it",
     ),
     Unpatched(
-        "two-engines",
         DEEPSPEED,
         "ZeRO-1/2 ranks that use different parameters can hang, or mix up their buckets",
         "set reduce_bucket_size larger than the model",
@@ -60,7 +57,6 @@ UNPATCHED = (
         only_if="one loss.backward() goes through two engines",
     ),
     Unpatched(
-        "second-stream",
         DEEPSPEED,
         "without overlap_comm, ZeRO-1/2's reduction races with the model",
         "turn overlap_comm on",
@@ -69,7 +65,6 @@ UNPATCHED = (
         only_if="the model computes on a second stream",
     ),
     Unpatched(
-        "stage3-second-stream",
         DEEPSPEED,
         "without overlap_comm, ZeRO-3's reduction races with the model",
         "turn overlap_comm on",
@@ -78,7 +73,6 @@ UNPATCHED = (
         only_if="the model computes on a second stream",
     ),
     Unpatched(
-        "autotp-path-around",
         DEEPSPEED,
         "AutoTP does not sum the gradient of a replicated path around the column layers",
         "train without AutoTP",
@@ -87,7 +81,6 @@ UNPATCHED = (
         only_if="engine-autotp-replicated warns of such a path",
     ),
     Unpatched(
-        "gpus-with-gloo",
         DEEPSPEED,
         "ZeRO-3 gets wrong gradients, and a pipeline with tied layers crashes, as seen on the emulated device",
         "use NCCL",
@@ -96,16 +89,15 @@ UNPATCHED = (
         only_if="the job has GPUs, and gloo in place of NCCL",
     ),
     Unpatched(
-        "leaf-gradient",
         DEEPSPEED,
         "ZeRO-3 ranks can hang at a leaf module",
         "keep a trainable layer before the leaf",
         configs=({"zero_stage": (3,)},),
         only_if="after the first passes, the leaf's output needs a gradient on only some ranks",
         silent=False,
+        name="leaf-gradient",
     ),
     Unpatched(
-        "leaf-on-two-devices",
         DEEPSPEED,
         "two threads fetch a ZeRO-3 leaf module at once, and an assertion fails",
         "return them on one device",
@@ -116,7 +108,6 @@ UNPATCHED = (
         upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7825",),
     ),
     Unpatched(
-        "late-external-weight",
         DEEPSPEED,
         "ZeRO-3 crashes on a weight that is used outside its module",
         "call deepspeed.zero.register_external_parameter",
@@ -125,7 +116,6 @@ UNPATCHED = (
         silent=False,
     ),
     Unpatched(
-        "nested-object",
         DEEPSPEED,
         "ZeRO-3 misses a module's output tensors, and can crash in backward",
         "return the tensors themselves",
@@ -134,7 +124,6 @@ UNPATCHED = (
         silent=False,
     ),
     Unpatched(
-        "experts-resume",
         DEEPSPEED,
         "in fp32 and without ZeRO, load_checkpoint raises KeyError: 'optimizer'",
         "use ZeRO-1, or pass load_optimizer_states=False",
@@ -142,9 +131,9 @@ UNPATCHED = (
         configs=({"zero_stage": (0,), "precision": ("fp32",)},),
         only_if="the model has experts",
         silent=False,
+        name="experts-resume",
     ),
     Unpatched(
-        "channels-last",
         DEEPSPEED,
         "initialize crashes under ZeRO-1/2",
         "keep the weights contiguous",
@@ -154,7 +143,6 @@ UNPATCHED = (
         silent=False,
     ),
     Unpatched(
-        "context-masked-loss",
         MEGATRON,
         "under context parallelism, each rank divides a masked loss by its own count of tokens",
         "set --calculate-per-token-loss",
@@ -164,7 +152,6 @@ UNPATCHED = (
         upstream=("https://github.com/NVIDIA/Megatron-LM/pull/7513",),
     ),
     Unpatched(
-        "context-multi-token",
         MEGATRON,
         "under context parallelism, multi-token prediction weighs each rank's tokens by that rank's counts",
         "use megatron-core 0.21",
@@ -174,7 +161,6 @@ UNPATCHED = (
         upstream=("https://github.com/NVIDIA/Megatron-LM/pull/7498",),
     ),
     Unpatched(
-        "multi-token-normalisation",
         MEGATRON,
         "with a per-token loss, multi-token prediction is normalised for each micro-batch, on one rank too",
         "on megatron-core 0.21, set mtp_normalize_loss_by_main_tokens",
@@ -184,7 +170,6 @@ UNPATCHED = (
         upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     ),
     Unpatched(
-        "context-loss-factor",
         MEGATRON,
         "with a per-token loss, pretrain_gpt.py multiplies the loss by the context-parallel size",
         "remove that factor from its loss_func",
@@ -193,7 +178,6 @@ UNPATCHED = (
         only_if="the script has Megatron-LM's loss_func",
     ),
     Unpatched(
-        "balancing-counts",
         MEGATRON,
         "the load-balancing loss counts the chosen experts, and not those with the top scores, on one rank too",
         "use megatron-core 0.13",
@@ -202,7 +186,6 @@ UNPATCHED = (
         only_if="routing is limited to groups, or uses an expert bias",
     ),
     Unpatched(
-        "huggingface-module",
         MEGATRON,
         "copies of a HuggingFaceModule on tensor-parallel ranks drift apart",
         "use megatron-core 0.13",
@@ -211,7 +194,6 @@ UNPATCHED = (
         only_if="the model holds one whose kernels are not deterministic",
     ),
     Unpatched(
-        "alltoall-seq",
         MEGATRON,
         "with a per-token loss and the alltoall_seq dispatcher, the routers' losses are too small",
         "use the alltoall dispatcher",

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import functools
 from types import ModuleType
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 from .bypasses import bypass_of
 from .edits import Edits, search_for
+from .events import Listener
 from .patch import Patch
 from .places import Attribute, Place, Search
 from .records import Field, drop_fields_of
 from .seam import Handler, Original, Seam
 
+Entry = TypeVar("Entry", Handler, Listener)
+
 
 def declared_handlers(patches: Iterable[Patch]) -> dict[Seam, list[str]]:
     """For each seam, the ids of all who may handle it, outermost first."""
-    found = _by_seam({part.id: part.handlers for patch in patches for part in patch.parts})
+    found = in_order({part.id: part.handlers for patch in patches for part in patch.parts})
     return {seam: [owner_id for owner_id, _ in entries] for seam, entries in found.items()}
 
 
-def _by_seam(handlers_by_id: Mapping[str, Iterable[Handler]]) -> dict[Seam, list[tuple[str, Handler]]]:
-    """Each seam's handlers with their owners' ids, outermost first."""
-    found: dict[Seam, list[tuple[str, Handler]]] = {}
-    for owner_id, handlers in handlers_by_id.items():
-        for handler in handlers:
-            found.setdefault(handler.seam, []).append((owner_id, handler))
-    for seam, entries in found.items():
-        entries.sort(key=lambda entry: seam.position_of(entry[0]))
-    return found
+def in_order(entries_by_id: Mapping[str, Iterable[Entry]]) -> dict[Any, list[tuple[str, Entry]]]:
+    """Each seam's handlers, or each event's listeners, with their owners' ids. Any that its order omits come last."""
+    found: dict[Any, list[tuple[str, Entry]]] = {}
+    for owner_id in sorted(entries_by_id):
+        for entry in entries_by_id[owner_id]:
+            found.setdefault(entry[0], []).append((owner_id, entry))
+    return {place: _sorted_by(place.order, entries) for place, entries in found.items()}
+
+
+def _sorted_by(order: Sequence[str], entries: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+    return sorted(entries, key=lambda entry: order.index(entry[0]) if entry[0] in order else len(order))
 
 
 def _chained(handlers: Sequence[Handler], original: Original, holder: Any = None) -> Original:
@@ -77,7 +82,7 @@ class Chains:
 
     def rebuild(self, handlers_by_id: Mapping[str, Iterable[Handler]]) -> None:
         """Afterwards exactly these handlers are in place, in an order that owes nothing to earlier calls."""
-        wanted = _by_seam(handlers_by_id)
+        wanted = in_order(handlers_by_id)
         for seam in [seam for seam in self._chains if seam not in wanted]:
             self._chains.pop(seam).remove()
         new = [seam for seam in wanted if seam not in self._chains and isinstance(seam.owner(), ModuleType)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple, TypeVar
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, TypeVar
 
 from .records import Field, drop_fields_of
 from .seam import Seam
@@ -45,14 +45,3 @@ def event(*seams: Seam, order: Sequence[str] = ()) -> Callable[[Call], Event[Cal
     It is told from the handlers of `seams`. `order` lists the ids of all who listen, if their order matters.
     """
     return lambda signature: Event(signature, seams, order)
-
-
-def by_event(listeners_by_id: Mapping[str, Iterable[Listener]]) -> dict[Event[Any], list[tuple[str, Listener]]]:
-    """Each event's listeners with their patches' ids, in the order of their calls."""
-    found: dict[Event[Any], list[tuple[str, Listener]]] = {}
-    for patch_id in sorted(listeners_by_id):
-        for listener in listeners_by_id[patch_id]:
-            found.setdefault(listener.event, []).append((patch_id, listener))
-    for each, entries in found.items():
-        entries.sort(key=lambda entry: each.order.index(entry[0]) if each.order else 0)
-    return found

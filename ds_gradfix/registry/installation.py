@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from . import activity
-from .chains import Chains
+from .chains import Chains, in_order
 from .edits import Edits
-from .events import Listener, by_event
+from .events import Listener
 from .patch import Framework, Patch
 from .recognise import Recognition, handlers_for_this_release, listeners_for_this_release, recognition_from
 from .records import drop_fields_of
@@ -53,9 +53,9 @@ class Installation:
         return [*(handler.seam for handler in self._handlers[patch_id]), *listened_to]
 
     def _change_listeners(self, patches: Sequence[Patch]) -> None:
-        before, known = by_event(self._listeners), self._listeners
+        before, known = in_order(self._listeners), self._listeners
         self._listeners = {p.id: known[p.id] if p.id in known else listeners_for_this_release(p) for p in patches}
-        for event, entries in {**dict.fromkeys(before, ()), **by_event(self._listeners)}.items():
+        for event, entries in {**dict.fromkeys(before, ()), **in_order(self._listeners)}.items():
             event.change_to([listener for _, listener in entries])
 
     def _install(self, patch: Patch) -> Recognition | None:

@@ -32,11 +32,10 @@ class Shared(NamedTuple):
 class Patch(NamedTuple):
     id: str
     fault: str  # what goes wrong without the patch, in one line
-    affected: str  # `packaging` specifiers, with `||` between alternatives and any `<` last; empty for all
+    affected: str = ""  # `packaging` specifiers, with `||` between alternatives and any `<` last; empty for all
     install: Callable[[Edits], None] | None = None  # for what no handler can do, such as changing a constant
     silent: bool = False  # without the patch a job can finish with wrong weights and no error
-    changes_numbers: str = ""  # how the results of a job that ran before will differ
-    upstream: tuple[str, ...] = ()  # links to reports
+    changes_numbers: str = ""  # what `changed_results` logs unless it is given the size of the change
     requires: tuple[str, ...] = ()  # patches of the same framework that this one is unsafe or useless without
     default: bool = True
     only_with: tuple[tuple[Framework, str], ...] = ()  # other frameworks, with the releases that the fault needs

@@ -25,9 +25,6 @@ class Seam(Target):
         self.aliased = aliased  # if not, the search of the loaded modules for other names of it is spared
         self.via = tuple(map(Target, via))  # the framework's callers that a job needs, and that trainers replace
 
-    def position_of(self, handler_id: str) -> tuple[int, str]:
-        return self.order.index(handler_id) if handler_id in self.order else len(self.order), handler_id
-
 
 class Handler(NamedTuple):
     seam: Seam

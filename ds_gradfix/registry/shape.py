@@ -103,8 +103,8 @@ def parameters_of(functions: Iterable[FunctionType]) -> list[str]:
 
 def expect(
     owner: Any, name: str, *, uses: Iterable[str] = (), lacks: Iterable[str] = (), takes: Iterable[str] = ()
-) -> Any:
-    """Return `owner.name` if it has this shape. Otherwise raise `Unrecognised`, or `Conflict` if it was replaced."""
+) -> None:
+    """Unless `owner.name` has this shape, raise `Unrecognised`, or `Conflict` if it was replaced."""
     own = own_layers(owner, name)
     used, taken = words_of(own), parameters_of(own)
     surprises = [
@@ -114,4 +114,3 @@ def expect(
     ]
     if surprises:
         raise Unrecognised(f"{owner.__name__}.{name} {surprises[0]}")
-    return getattr(owner, name)

@@ -28,15 +28,30 @@ class Fp16Optimizer(Protocol):
     def zero_grad(self) -> None: ...
 
 
+class FusedOptimizer(Fp16Optimizer, Protocol):
+    fp32_groups_flat: list[torch.Tensor]
+    overflow: bool
+    timers: Any
+    low_precision_dtype: torch.dtype  # from 0.17.6
+
+
+class UnfusedOptimizer(Fp16Optimizer, Protocol):
+    fp32_groups: list[list[torch.Tensor]]
+
+
 class Bf16Optimizer(Protocol):
     """`BF16_Optimizer`, which sums bf16 gradients in fp32."""
 
+    optimizer: torch.optim.Optimizer
+    grad_acc_dtype: torch.dtype
+    immediate_grad_update: bool
     clip_grad: float
     bf16_groups: list[list[Param]]
     fp32_groups_gradients: list[list[torch.Tensor]]
     real_dp_process_group: list[torch.distributed.ProcessGroup]
     fp32_groups_flat_partition: list[torch.Tensor]
     fp32_groups_gradients_flat: list[torch.Tensor]
+    fp32_groups_gradient_flat_partition: list[torch.Tensor]
     fp32_groups_has_gradients: list[list[bool]]
     overflow: bool  # the engine skips its scheduler's step if an optimizer has this
     _global_grad_norm: float

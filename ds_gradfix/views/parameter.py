@@ -24,11 +24,8 @@ if TYPE_CHECKING:
         group_name: str  # of an expert
 
     class Model(torch.nn.Module):
-        def parameters(self, recurse: bool = True) -> Iterator[Param]:
-            raise NotImplementedError
-
-        def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Param]]:
-            raise NotImplementedError
+        def parameters(self, recurse: bool = True) -> Iterator[Param]: ...
+        def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Param]]: ...
 
 else:
     Param = Model = Any

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 _REDUCE = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+_SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
 
 
 class Coordinator(Protocol):
@@ -19,8 +20,11 @@ class Coordinator(Protocol):
 
     _PartitionedParameterCoordinator__step_id: int
     _PartitionedParameterCoordinator__submodule_order: Sequence[torch.nn.Module]
+    _PartitionedParameterCoordinator__inflight_param_registry: dict[torch.Tensor, Any]  # a handle for each
+    _PartitionedParameterCoordinator__n_available_params: int
 
     def is_complete_trace(self) -> bool: ...
+    def _invalidate_trace(self) -> None: ...
 
 
 class Stage3(AnyZero, Protocol):
@@ -39,7 +43,8 @@ class Stage3(AnyZero, Protocol):
     _grad_acc_hooks: list[Any]
     _leaf_module_hooks: list[Any]
 
-    def get_param_id(self, param: Param) -> int: ...
+    def _get_norm_groups(self) -> list[torch.Tensor]: ...
+    def get_local_fp32_grad_for_param(self, param: Param) -> torch.Tensor: ...
     def partition_grads(self, params: list[Param], partitions: list[torch.Tensor]) -> Any: ...
     def independent_gradient_partition_epilogue(self) -> None: ...
     def reduce_ready_partitions_and_remove_grads(self, param: Param) -> None: ...
@@ -56,25 +61,28 @@ def bucket_to_reduce(optimizer: Stage3, arguments: Sequence[Any]) -> list[Param]
     return optimizer.params_in_ipg_bucket if by_dtype is None else by_dtype[arguments[0]].params
 
 
-def _buckets(optimizer: Stage3) -> list[tuple[tuple[Any, ...], list[Param]]]:
-    """The arguments that reduce each bucket, and its parameters."""
+def bucket_keys(optimizer: Stage3) -> list[tuple[Any, ...]]:
+    """The arguments that name each bucket: its dtype, or none before 0.17.2."""
     by_dtype = getattr(optimizer, "ipg_buckets", None)
-    if by_dtype is None:
-        return [((), optimizer.params_in_ipg_bucket)]
-    return [((dtype,), by_dtype[dtype].params) for dtype in sorted(by_dtype, key=str)]
+    return [()] if by_dtype is None else [(dtype,) for dtype in sorted(by_dtype, key=str)]
+
+
+def send_bucket(optimizer: Stage3, key: Sequence[Any]) -> None:
+    getattr(optimizer, _REDUCE)(*key)
 
 
 def ids_in_buckets(optimizer: Stage3) -> set[int]:
     """The `id` of each parameter whose gradient awaits its reduction."""
-    return {id(param) for _, params in _buckets(optimizer) for param in params}
+    return {id(param) for key in bucket_keys(optimizer) for param in bucket_to_reduce(optimizer, key)}
 
 
 def reduce_buckets_holding(optimizer: Stage3, params: Iterable[Param]) -> bool:
     """Make room for these parameters' next gradients. Returns whether there was such a bucket."""
     wanted = {id(param) for param in params if param.grad is not None}
-    found = [arguments for arguments, held in _buckets(optimizer) if wanted and not wanted.isdisjoint(map(id, held))]
-    for arguments in found:
-        getattr(optimizer, _REDUCE)(*arguments)
+    keys = bucket_keys(optimizer) if wanted else ()
+    found = [key for key in keys if not wanted.isdisjoint(map(id, bucket_to_reduce(optimizer, key)))]
+    for key in found:
+        send_bucket(optimizer, key)
     return bool(found)
 
 
@@ -101,3 +109,27 @@ def add_zeros_to_partitions(optimizer: Stage3, params: Sequence[Param]) -> None:
             optimizer.partition_grads([param], [zeros])
     if not accelerator.resolves_data_dependency():
         optimizer.reduce_and_partition_stream.synchronize()
+
+
+def empty_bucket(optimizer: Stage3, key: Sequence[Any]) -> None:
+    """Leave it as a reduction would."""
+    params = bucket_to_reduce(optimizer, key)
+    for param in params:
+        param.grad = None
+    params.clear()
+    if (by_dtype := getattr(optimizer, "ipg_buckets", None)) is not None:
+        by_dtype[key[0]].elements, by_dtype[key[0]].process_group = 0, None
+
+
+def average_and_scatter(optimizer: Stage3, params: Sequence[Param], dtype: torch.dtype) -> list[torch.Tensor]:
+    """This rank's part of the mean of each parameter's gradient."""
+    key = (dtype,) if hasattr(optimizer, "ipg_buckets") else ()
+    return getattr(optimizer, _SCATTER)(params, *key)
+
+
+def set_boundary(optimizer: Stage3) -> None:
+    """Tell it that the next gradients are the step's last."""
+    if (setter := getattr(optimizer, "set_gradient_accumulation_boundary", None)) is not None:
+        setter(True)
+    else:
+        optimizer.is_gradient_accumulation_boundary = True

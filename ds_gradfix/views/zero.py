@@ -25,6 +25,22 @@ class AnyZero(Protocol):
     reduce_scatter: bool
     micro_step_id: int
     is_gradient_accumulation_boundary: bool | Callable[[], bool]  # read it with `at_boundary`
+    dtype: torch.dtype
+    communication_data_type: torch.dtype
+    reduce_bucket_size: int
+    postscale_gradients: bool
+    gradient_predivide_factor: float
+    sequence_parallel_size: int
+    overflow: bool  # whether the last step was skipped
+    clip_grad: float
+    norm_for_param_grads: dict[int, torch.Tensor]  # with offload
+    _global_grad_norm: Any
+
+    # From 0.17.2:
+    ipg_buckets: dict[torch.dtype, Any]
+    torch_autocast_gradscaler: Any
+
+    def get_param_id(self, param: Param) -> int: ...
 
 
 class Zero(AnyZero, Protocol):
@@ -38,24 +54,24 @@ class Zero(AnyZero, Protocol):
     param_id: dict[int, int]  # the number for each `id`
     param_names: dict[torch.Tensor, str]
     grad_position: dict[int, list[int]]  # the group, the start in the parameter and in the partition, and the length
-    dtype: torch.dtype
     gradient_accumulation_dtype: torch.dtype
     gradient_accumulation_steps: int
     use_grad_accum_attribute: bool  # ZeRO-1 sums in `param.grad_accum` if the two dtypes differ
     partition_gradients: bool  # true for stage 2
     overlap_comm: bool
     reduction_stream: Any
-    reduce_bucket_size: int
     params_already_reduced: list[bool]
     averaged_gradients: dict[int, list[torch.Tensor] | None]
     all_grad_tensors: dict[int, list[torch.Tensor] | None]  # from 0.17.6
     extra_large_param_to_reduce: Any
+    has_moe_layers: bool
+    ep_process_group: dict[str, torch.distributed.ProcessGroup]
+    expert_dp_process_group: dict[str, torch.distributed.ProcessGroup]
 
     # With offload:
     cpu_offload: bool
     single_partition_of_fp32_groups: list[torch.Tensor]
     accumulated_grads_in_cpu: dict[int, torch.Tensor]  # by parameter; from 0.19.8 possibly by group
-    norm_for_param_grads: dict[int, torch.Tensor]
 
     # The one bucket of releases before 0.17.2:
     ipg_buffer: list[torch.Tensor] | None
@@ -65,11 +81,12 @@ class Zero(AnyZero, Protocol):
     elements_in_ipg_bucket: int
     ipg_bucket_has_moe_params: bool
 
-    def get_param_id(self, param: Param) -> int: ...
+    def scaled_global_norm(self) -> torch.Tensor: ...
+    def get_gradient_for_reduction(self, param: Param) -> torch.Tensor: ...
+    def get_param_comm_dtype(self, param: Param) -> torch.dtype: ...
     def get_param_gradient_attribute(self, param: Param) -> torch.Tensor: ...
     def reduce_ready_partitions_and_remove_grads(self, param: Param, i: int) -> None: ...
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Param, i: int) -> None: ...
-    def reduce_ipg_grads(self) -> None: ...
     def copy_grads_in_partition(self, param: Param) -> None: ...
     def set_norm_for_param_grad_in_gpu(self, param: Param) -> None: ...
     def update_overflow_tracker_for_param_grad(self, param: Param) -> None: ...

@@ -114,7 +114,7 @@ def test_json_keeps_the_entries_of_other_frameworks(doctor):
 
 
 def test_a_fault_with_no_patch(doctor, monkeypatch):
-    known = Unpatched("melting", DEEPSPEED, "it melts", "use ZeRO-3", "<0.19", ({"zero_stage": (2,)},))
+    known = Unpatched(DEEPSPEED, "it melts", "use ZeRO-3", "<0.19", ({"zero_stage": (2,)},))
     monkeypatch.setattr(diagnosis, "UNPATCHED", (known, known._replace(fault="it cracks", only_if="it is cold")))
     config = {**ZERO2, "gradfix": True}
     code, text = doctor(config, "--require-covered")

@@ -22,7 +22,7 @@ def test_page_and_fixture(framework, patch):
     title, *parts = re.split(r"^## (.+)\n", (CHECKOUT / "patches" / f"{patch.id}.md").read_text(), flags=re.M)
     sections = dict(zip(parts[::2], parts[1::2]))
     assert title.startswith(f"# {patch.id}\n")
-    assert list(sections) in (HEADINGS, [*HEADINGS, "Notes"])
+    assert [name for name in sections if name not in ("Notes", "Upstream")] == HEADINGS
     assert all(text.strip() for text in sections.values())
     assert (patch.id in {fixture.proves for fixture in fixtures_of(framework)}) == patch.mends
 

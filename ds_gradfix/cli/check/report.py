@@ -14,7 +14,7 @@ _CONCLUSIONS = {
     (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them it is right.",
     (FAILED, MATCH): "Without the patches this job fails. With them its gradients are right.",
     (MISMATCH, MISMATCH): "This job trains on wrong gradients, and the patches do not mend it.",
-    (MATCH, MISMATCH): "The patches make this job wrong. TrialRun it with DS_GRADFIX=0, and please report this.",
+    (MATCH, MISMATCH): "The patches make this job wrong. Run it with DS_GRADFIX=0, and please report this.",
 }
 
 

@@ -26,7 +26,7 @@ from .watch import Watcher
 _BASH_HOOK = Path(__file__).resolve().with_name("outside_the_view.bash")
 _WAYS_OUT = """Containers often forbid it. Nothing was run, and there are two ways out:
   Check inside the real job:  DS_GRADFIX=1 DS_GRADFIX_CHECK=1 YOUR COMMAND
-  TrialRun it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
+  Run it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
 
 
 class Trials:

@@ -11,7 +11,7 @@ from .features import expect_module
 if TYPE_CHECKING:
     from torch import nn
 
-    from ...views.megatron_model import ModelConfig
+    from ...views.megatron import ModelConfig
 
 
 def expect_distributed_package() -> None:

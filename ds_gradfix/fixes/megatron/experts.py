@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...registry import NotNeeded, Target
-from ...views.megatron_model import ModelConfig
+from ...views.megatron import ModelConfig
 from .distributed import expect_ddp
 from .features import expect_module
 

@@ -102,7 +102,6 @@ def _send_gradients_if_any(original: Original, model: PipelineModel) -> Any:
 PATCH = Patch(
     id="neuron-frozen-stage",
     fault="a pipeline crashes when its first stage has nothing to train",
-    affected="",
     requires=("neuron-recv-requires-grad", "neuron-single-output"),
     only_if="the model is a pipeline, and every parameter of its first stage is frozen",
     probe=_probe,

@@ -35,10 +35,6 @@ PATCH = Patch(
     id="neuron-recv-requires-grad",
     fault="a tensor received from the previous stage loses requires_grad, so backward crashes",
     affected="<0.7.0",
-    upstream=(
-        "https://github.com/aws-neuron/neuronx-distributed/issues/19",
-        "https://github.com/pytorch/xla/issues/6319",
-    ),
     only_if="the model is a pipeline and torch-xla is 2.1",
     probe=_probe,
     handlers=(Handler(seams.RECEIVE, _receive), Handler(seams.RECEIVE_INPUTS, _receive_inputs)),

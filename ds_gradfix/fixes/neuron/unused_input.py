@@ -41,7 +41,6 @@ def _send_gradients(original: Original, model: PipelineModel) -> Any:
 PATCH = Patch(
     id="neuron-unused-input",
     fault="backward crashes when a stage ignores one of the differentiable tensors that it receives",
-    affected="",
     requires=("neuron-single-output",),
     only_if="the model is a pipeline, and the loss does not depend on some tensor that crosses between stages",
     probe=_probe,

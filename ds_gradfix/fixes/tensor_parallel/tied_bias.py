@@ -36,9 +36,7 @@ def _with_rules_for_aliases(original: Original, module: torch.nn.Module, *args: 
 PATCH = Patch(
     id="tensor-parallel-tied-bias",
     fault="the output bias of a masked language model is added once for each rank, so logits and gradients are wrong",
-    affected="",
     silent=True,
-    changes_numbers="under the automatic config, the output bias of BERT-like models is added once, not once a rank",
     only_if="the automatic config shards a tied output layer whose bias its parent also holds, as in BERT and RoBERTa",
     probe=_probe,
     handlers=(Handler(seams.DEFAULT_CONFIG, _with_rules_for_aliases),),

@@ -35,7 +35,6 @@ PATCH = Patch(
     id="torch-gather-subgroup",
     fault="torch.distributed.nn.functional.all_gather crashes backward in a subgroup, as for Ulysses' loss",
     affected=">=2.0,<2.3.0",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7809",),
     only_if="the script gathers its loss over a group that is smaller than the job",
     probe=_probe,
     handlers=(Handler(seams.GATHER_BACKWARD, _within_the_group),),

@@ -19,10 +19,8 @@ class Accumulation:
         self.patch = Patch(
             id=patch_id,
             fault="Lightning and DeepSpeed both divide by accumulate_grad_batches, so gradients are too small",
-            affected="",
             silent=True,
             changes_numbers="gradients are divided by accumulate_grad_batches once",
-            upstream=("https://github.com/Lightning-AI/pytorch-lightning/issues/6170",),
             only_if=f"{package}'s Trainer runs the job, with accumulate_grad_batches above 1",
             probe=self._probe,
             handlers=(Handler(backward, self._divide_once), Handler(zero_grad, self._keep_unfinished_step)),

@@ -39,7 +39,6 @@ PATCH = Patch(
     id="zero-stage3-autocast-gather",
     fault="ZeRO-3 gathers parameters of two dtypes twice over, and then asserts that they are still in flight",
     affected=">=0.17.2,<0.17.5",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7462",),
     configs=({"autocast": ("fp16", "bf16"), "zero_stage": (3,)},),
     only_if="there are several ranks, and the model has layers that autocast leaves in fp32, such as an embedding",
     protocol=1,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import AutocastEngine, ZeroUpdate
+from ....views.engine import Engine
+from ....views.zero import AnyZero
 from .._overrides import overriding
 from . import seams
 
@@ -16,7 +17,7 @@ def _probe() -> None:
     seams.BUCKET_DTYPE.expect(uses=["is_autocast_initialized", "communication_data_type"])
 
 
-def _build_by_own_config(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any) -> Any:
+def _build_by_own_config(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     from deepspeed.runtime import torch_autocast
 
     if engine.torch_autocast_enabled() or not torch_autocast.TORCH_AUTOCAST_INITIALIZED:
@@ -26,7 +27,7 @@ def _build_by_own_config(original: Original, engine: AutocastEngine, *args: Any,
         return original(engine, *args, **kwargs)
 
 
-def _keep_own_dtype(original: Original, optimizer: ZeroUpdate) -> Original:
+def _keep_own_dtype(original: Original, optimizer: AnyZero) -> Original:
     """An optimizer that was built without autocast has no bucket for any other dtype."""
     from deepspeed.runtime import torch_autocast
 
@@ -42,7 +43,6 @@ PATCH = Patch(
     fault="one engine's torch_autocast gives the ZeRO optimizers of all others its GradScaler and its bucket dtypes",
     affected=">=0.17.2,<0.20.3",
     silent=True,
-    changes_numbers="an engine without torch_autocast ignores another engine's",
     configs=({"zero_stage": (1, 2, 3)}, {"autocast": ("fp16", "bf16")}),
     only_if="the process has an engine with torch_autocast and a ZeRO engine without",
     probe=_probe,

@@ -6,7 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
-from ....views.updates import AutocastEngine
+from ....views.engine import Engine
 from ..engine.seams import TAKE_STEP
 from . import seams
 from .plain_step import scales_without_zero, step_together
@@ -21,7 +21,7 @@ def _probe() -> None:
     seams.RUN_BACKWARD.expect(starts_with=["self", "loss"])
 
 
-def _give_scaler(engine: AutocastEngine) -> weakref.ref[AutocastEngine]:
+def _give_scaler(engine: Engine) -> weakref.ref[Engine]:
     """The attribute has the name that later releases use, since scripts and the check look for the scaler there."""
     import torch
     from deepspeed.accelerator import get_accelerator
@@ -30,18 +30,18 @@ def _give_scaler(engine: AutocastEngine) -> weakref.ref[AutocastEngine]:
     return weakref.ref(engine)
 
 
-def _take_scaler(reference: weakref.ref[AutocastEngine]) -> None:
+def _take_scaler(reference: weakref.ref[Engine]) -> None:
     if (engine := reference()) is not None:
         del engine.torch_autocast_z0_gradscaler
 
 
-def _scale(original: Original, engine: AutocastEngine, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _scale(original: Original, engine: Engine, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     _GIVEN.of(engine)
     PATCH.changed_results()
     return original(engine, engine.torch_autocast_z0_gradscaler.scale(loss), *args, **kwargs)
 
 
-def _step(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any) -> None:
+def _step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
     _GIVEN.of(engine)
     step_together(original, engine, *args, **kwargs)
 
@@ -52,7 +52,6 @@ PATCH = Patch(
     affected=">=0.17.2,<0.18.0",
     silent=True,
     changes_numbers="fp16 torch_autocast without ZeRO gets a dynamic loss scale, and skips the steps that overflow",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7619",),
     configs=({"autocast": ("fp16",), "zero_stage": (0,)},),
     protocol=1,
     probe=_probe,

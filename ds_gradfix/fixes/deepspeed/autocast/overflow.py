@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, Original, Patch
-from ....views.updates import AutocastEngine
+from ....views.engine import Engine
 from ..engine.lifetime import confirm_peers
 from ..engine.seams import TAKE_STEP
 from .plain_step import groups_with_other_gradients, scales_without_zero, step_together
 
 
-def _step(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any) -> None:
+def _step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> None:
     confirm_peers(engine)
     if step_together(original, engine, *args, **kwargs):
         PATCH.changed_results()
@@ -19,7 +19,7 @@ def _step(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any)
         PATCH.acted()
 
 
-def _is_spread(engine: AutocastEngine) -> bool:
+def _is_spread(engine: Engine) -> bool:
     return scales_without_zero(engine) and bool(groups_with_other_gradients(engine))
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Original
-from ....views.updates import AutocastEngine
+from ....views.engine import Engine
 from .._overrides import overriding
 from .scalers import casts_to_fp16, scale_of, update_scale
 
 
-def scales_without_zero(engine: AutocastEngine) -> bool:
+def scales_without_zero(engine: Engine) -> bool:
     return casts_to_fp16(engine) and engine.optimizer is engine.basic_optimizer and engine.optimizer is not None
 
 
-def groups_with_other_gradients(engine: AutocastEngine) -> list[Any]:
+def groups_with_other_gradients(engine: Engine) -> list[Any]:
     """The groups of other stages, shards and experts. Replicas need no asking: their gradients are reduced by now."""
     import torch.distributed as dist
 
@@ -25,7 +25,7 @@ def groups_with_other_gradients(engine: AutocastEngine) -> list[Any]:
     return [group for group in groups if dist.get_world_size(group) > 1]
 
 
-def _unscale(engine: AutocastEngine, scale: float) -> bool:
+def _unscale(engine: Engine, scale: float) -> bool:
     """Divide the gradients by the scale, and return whether one has overflowed on any rank."""
     import torch
     import torch.distributed as dist
@@ -42,7 +42,7 @@ def _unscale(engine: AutocastEngine, scale: float) -> bool:
     return bool(overflow)
 
 
-def step_together(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any) -> bool:
+def step_together(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> bool:
     """Take the step with the scale removed, or skip it on every rank. Returns whether it was skipped."""
     scaler = engine.torch_autocast_z0_gradscaler
     overflow = _unscale(engine, scale_of(scaler))

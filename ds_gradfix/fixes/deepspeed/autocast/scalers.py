@@ -6,11 +6,10 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-from ....views.engine import is_enabled
-from ....views.updates import AutocastEngine
+from ....views.engine import Engine, is_enabled
 
 
-def casts_to_fp16(engine: AutocastEngine) -> bool:
+def casts_to_fp16(engine: Engine) -> bool:
     import torch
 
     return is_enabled(engine, "torch_autocast_enabled", False) and engine.torch_autocast_dtype() is torch.float16

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from ....registry import Handler, Original, Patch, Target
-from ....views.updates import AutocastEngine, ZeroUpdate
+from ....views.engine import Engine
 from ....views.wrappers import wrapper_of
+from ....views.zero import AnyZero
 from .._overrides import overriding
 from ..stage3 import seams as stage3
 from ..zero import seams as zero
@@ -34,11 +35,11 @@ def _is_before_stage3_scaled() -> bool:
     return _SCALER not in Target(f"{stage3.OPTIMIZER}._optimizer_step").words()
 
 
-def _is_scaled(optimizer: ZeroUpdate) -> bool:
+def _is_scaled(optimizer: AnyZero) -> bool:
     return bool(getattr(optimizer, _SCALER, None)) and not wrapper_of(optimizer).own_schedule()
 
 
-def _step(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:
+def _step(original: Original, optimizer: AnyZero, *args: Any, **kwargs: Any) -> Any:
     from deepspeed.runtime.fp16.loss_scaler import LossScaler
 
     scaler = optimizer.torch_autocast_gradscaler
@@ -54,7 +55,7 @@ def _step(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) 
     return result
 
 
-def _scaler_for_fp16_only(original: Original, engine: AutocastEngine, *args: Any, **kwargs: Any) -> Any:
+def _scaler_for_fp16_only(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     optimizer = original(engine, *args, **kwargs)
     if getattr(optimizer, _SCALER, None) and not casts_to_fp16(engine):
         optimizer.torch_autocast_gradscaler = None
@@ -63,11 +64,9 @@ def _scaler_for_fp16_only(original: Original, engine: AutocastEngine, *args: Any
     return optimizer
 
 
-def _scale_stage3_loss(
-    original: Original, engine: AutocastEngine, loss: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def _scale_stage3_loss(original: Original, engine: Engine, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     PATCH.changed_results("ZeRO-3 applies the loss scale, without which small fp16 gradients were lost")
-    return original(engine, cast(ZeroUpdate, engine.optimizer).torch_autocast_gradscaler.scale(loss), *args, **kwargs)
+    return original(engine, cast(AnyZero, engine.optimizer).torch_autocast_gradscaler.scale(loss), *args, **kwargs)
 
 
 PATCH = Patch(
@@ -75,8 +74,6 @@ PATCH = Patch(
     fault="torch_autocast under ZeRO clips gradients that still hold the loss scale, and mishandles an overflow",
     affected=">=0.17.2",
     silent=True,
-    changes_numbers="with torch_autocast and ZeRO, clipping sees true gradients, and an overflow skips one whole step",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7534",),
     requires=("zero-nonfinite-norm", "zero-stage1-overflow"),
     configs=({"autocast": ("fp16",), "zero_stage": (1, 2, 3)},),
     protocol=1,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 
-from ....views.checkpoint import SavedEngine
+from ....views.engine import Engine
 
 
-def loads_bf16_without_zero(engine: SavedEngine) -> bool:
+def loads_bf16_without_zero(engine: Engine) -> bool:
     return engine.bfloat16_enabled() and not engine.zero_optimization() and not engine.load_universal_checkpoint()
 
 
-def go_on_from_weights(engine: SavedEngine) -> None:
+def go_on_from_weights(engine: Engine) -> None:
     engine.optimizer.refresh_fp32_params()
     warnings.warn(
         "this checkpoint holds no optimizer state for bf16 without ZeRO, as DeepSpeed 0.17.6 to 0.18.4 save none "

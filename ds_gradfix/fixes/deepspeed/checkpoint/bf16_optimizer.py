@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.checkpoint import SavedEngine, restores_optimizer
+from ....views.engine import Engine, restores_optimizer
 from ....views.wrappers import as_bf16_optimizer
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
@@ -19,7 +19,7 @@ def _probe() -> None:
     seams.LOAD_MODEL.expect(starts_with=["self", "load_dir", "tag"], takes=["load_optimizer_states"])
 
 
-def _load_partitions(original: Original, engine: SavedEngine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+def _load_partitions(original: Original, engine: Engine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
     options = seams.LOAD_MODEL.by_name(args, kwargs, after=3)
     is_partitioned = as_bf16_optimizer(engine.optimizer) is not None and loads_bf16_without_zero(engine)
     if not is_partitioned or not restores_optimizer(options):

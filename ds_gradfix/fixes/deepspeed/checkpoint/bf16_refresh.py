@@ -30,7 +30,6 @@ PATCH = Patch(
     affected="<0.16.4",
     silent=True,
     changes_numbers="with bf16 and experts, each rank's fp32 copy is refreshed from its own part of the weights",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7054",),
     configs=({"precision": ("bf16",), "zero_stage": (0,)}, {"precision": ("bf16",), "fp32_sums": (True,)}),
     only_if="the model has experts on several ranks, and the script loads a checkpoint without its optimizer state",
     probe=_probe,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.checkpoint import SavedEngine, restores_optimizer
+from ....views.engine import Engine, restores_optimizer
 from ....views.wrappers import as_fp16_optimizer
 from . import seams
 from ._without_zero import go_on_from_weights, loads_bf16_without_zero
@@ -19,23 +19,23 @@ def _probe() -> None:
     seams.SAVE_MODEL.expect(takes=["client_state"])
 
 
-def _is_unpartitioned(engine: SavedEngine) -> bool:
+def _is_unpartitioned(engine: Engine) -> bool:
     return as_fp16_optimizer(engine.optimizer) is not None and loads_bf16_without_zero(engine)
 
 
-def _skip_partitions(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
+def _skip_partitions(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     """0.17.6 looks for partitioned state, which the fp16 wrappers neither have nor can read."""
     return _is_unpartitioned(engine) or original(engine, *args, **kwargs)
 
 
-def _save_state(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
+def _save_state(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     """The state goes under "optimizer", a key that the faulty releases leave empty and later ones fill."""
     if _is_unpartitioned(engine):
         kwargs["client_state"] = {"optimizer": engine.optimizer.state_dict(), **kwargs.get("client_state", {})}
     return original(engine, *args, **kwargs)
 
 
-def _state_with_experts(engine: SavedEngine, folder: str, tag: str) -> Any:
+def _state_with_experts(engine: Engine, folder: str, tag: str) -> Any:
     from deepspeed.utils import groups
 
     rank = groups._get_expert_parallel_rank(groups._get_max_expert_size_name())
@@ -43,7 +43,8 @@ def _state_with_experts(engine: SavedEngine, folder: str, tag: str) -> Any:
     return engine.checkpoint_engine.load(path, map_location="cpu")["optimizer"]
 
 
-def _load_state(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
+def _load_state(original: Original, engine: Engine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+    options = seams.LOAD_MODEL.by_name(args, kwargs, after=3)
     if not _is_unpartitioned(engine) or options.get("load_module_only"):
         return original(engine, folder, tag, **options)
     # Told not to load the optimizer's state, DeepSpeed returns it in `client_state`.

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
-from ....views.checkpoint import SavedEngine
+from ....views.engine import Engine
 from ..engine.seams import ENGINE
 from . import seams
 
@@ -19,21 +19,20 @@ def _probe() -> None:
     seams.LOAD_PARTITIONS.expect(starts_with=["self", "load_dir", "tag"], uses=["seq_dp_world_size"])
 
 
-def _count_partitions(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
+def _count_partitions(original: Original, engine: Engine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
     if engine.has_moe_layers and engine.loaded_checkpoint_dp_world_size != engine.seq_dp_world_size:
         names = os.listdir(os.path.join(folder, str(tag)))
         partitions = {name.partition("_mp_rank_")[0] for name in names if "zero_pp_rank_" in name}
         if len(partitions) == engine.seq_dp_world_size:
             PATCH.acted()
             engine.loaded_checkpoint_dp_world_size = len(partitions)
-    return original(engine, folder, tag, **options)
+    return original(engine, folder, tag, *args, **kwargs)
 
 
 PATCH = Patch(
     id="engine-expert-resume",
     fault="with experts and sequence parallelism, ZeRO refuses its own checkpoint for another world size",
     affected="<0.18.4",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7732",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the model has experts, the job is sequence-parallel, and the script calls engine.load_checkpoint",
     probe=_probe,

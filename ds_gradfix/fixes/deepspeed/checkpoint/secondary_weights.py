@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from ....registry import Handler, Original, Patch, Target
-from ....views.checkpoint import SavedEngine
+from ....views.engine import Engine
 from ..stage3.seams import OPTIMIZER
 from . import seams
 
@@ -30,28 +30,24 @@ def _drop_copies(params: Iterable[Any]) -> list[Any]:
     return copied
 
 
-def _drop_after_load(original: Original, engine: SavedEngine, *args: Any, **kwargs: Any) -> Any:
+def _drop_after_load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     result = original(engine, *args, **kwargs)
     if _drop_copies(engine.module.parameters()):
         PATCH.acted()  # whether the load changed any value is not known
     return result
 
 
-def _drop_if_updated(
-    original: Original, init: Any, param_list: Any, force: bool = False, has_been_updated: bool = False, **options: Any
-) -> Any:
+def _drop_if_updated(original: Original, init: Any, param_list: Any, *args: Any, **kwargs: Any) -> Any:
+    has_been_updated = args[1] if len(args) > 1 else kwargs.get("has_been_updated")
     if has_been_updated and _drop_copies(param_list):
         PATCH.acted()
-    return original(init, param_list, force, has_been_updated, **options)
+    return original(init, param_list, *args, **kwargs)
 
 
 PATCH = Patch(
     id="zero-stage3-secondary-weights",
     fault="with zero_hpz_partition_size, the model computes with the weights that it had before a load",
-    affected="",
     silent=True,
-    changes_numbers="with hpZ, the model computes with the weights that were loaded",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7707",),
     configs=({"zero_stage": (3,), "hpz": (True,)},),
     only_if="the script loads weights; from 0.18.3, only if it loads a checkpoint with frozen weights",
     probe=_probe,

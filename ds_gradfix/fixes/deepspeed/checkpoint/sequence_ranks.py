@@ -29,7 +29,6 @@ PATCH = Patch(
     id="engine-sequence-resume",
     fault="a job with Ulysses sequence parallelism crashes when it loads a checkpoint",
     affected=">=0.18.2,<0.19.6",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8226",),
     only_if="the job passes Ulysses' mpu to deepspeed.initialize, and calls engine.load_checkpoint",
     probe=_probe,
     handlers=(Handler(seams.PICK_MODEL_FILE, _first_file),),

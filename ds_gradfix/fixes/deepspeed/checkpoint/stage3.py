@@ -8,7 +8,7 @@ from typing import Any
 
 from ....errors import GradfixError
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.checkpoint import SavedEngine
+from ....views.engine import Engine
 from . import seams
 
 _TAG: ContextVar[str | None] = ContextVar("tag", default=None)  # of the load that is running
@@ -20,7 +20,7 @@ def _probe() -> None:
         raise NotNeeded("each rank loads its own partition of the weights")
 
 
-def _would_load_nothing(engine: SavedEngine, options: dict[str, Any]) -> bool:
+def _would_load_nothing(engine: Engine, options: dict[str, Any]) -> bool:
     """The model file holds the frozen weights, and an empty tensor for each of the others."""
     if not (options.get("load_module_only") and options.get("load_optimizer_states", True)):
         return False
@@ -38,7 +38,8 @@ def _why_not_joined(engine: Any) -> str:
     return "an empty parameter" if any(param.ds_numel == 0 for param in engine.module.parameters()) else ""
 
 
-def _load_weights(original: Original, engine: SavedEngine, folder: str, tag: str, **options: Any) -> Any:
+def _load_weights(original: Original, engine: Engine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+    options = seams.LOAD_MODEL.by_name(args, kwargs, after=3)
     redirected = _would_load_nothing(engine, options)
     if redirected:
         PATCH.changed_results("load_module_only now loads the trainable weights under ZeRO-3")
@@ -77,8 +78,6 @@ PATCH = Patch(
     fault="without optimizer state, ZeRO-3 loads the latest weights whatever the tag, or none at all",
     affected="<0.19.9",
     silent=True,
-    changes_numbers="ZeRO-3 now loads the weights of the checkpoint that was asked for",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8501",),
     configs=({"zero_stage": (3,)},),
     only_if="the script calls engine.load_checkpoint with load_module_only=True or load_optimizer_states=False",
     probe=_probe,

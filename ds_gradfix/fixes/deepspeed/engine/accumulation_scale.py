@@ -58,11 +58,6 @@ PATCH = Patch(
     fault="engine.backward divides gradients by the accumulation steps twice or never, depending on the model's output",
     affected=">=0.18.3,<0.19.6",
     silent=True,
-    changes_numbers="gradients that were divided by the accumulation steps twice, or not at all, are divided once",
-    upstream=(
-        "https://github.com/deepspeedai/DeepSpeed/issues/8245",
-        "https://github.com/deepspeedai/DeepSpeed/issues/7724",
-    ),
     configs=({"accumulation": (True,)},),
     only_if=(
         "the model returns a loss with its logits or a dataclass, part of the loss bypasses the engine's outputs, "

@@ -25,7 +25,6 @@ PATCH = Patch(
     fault="torch.autograd.grad through the engine's outputs is divided by the accumulation steps, or raises",
     affected=">=0.18.3",
     silent=True,
-    changes_numbers="torch.autograd.grad through the engine's outputs is not divided by the accumulation steps",
     requires=("engine-direct-backward",),  # which tells backward(inputs=parameters) from a query
     only_if="the script calls torch.autograd.grad on the engine's output, as a gradient penalty does",
     probe=_probe,

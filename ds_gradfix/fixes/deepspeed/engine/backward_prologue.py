@@ -39,7 +39,6 @@ PATCH = Patch(
     fault="the optimizer is not prepared for a backward pass that meets no output hook, and twice if it meets two",
     affected=">=0.18.3",
     silent=True,
-    changes_numbers="with bf16 and grad_accum_dtype, each micro-batch counts once even if no output has a hook",
     configs=({"precision": ("bf16",), "fp32_sums": (True,)}, {"offload": (True,), "zero_stage": (1, 2)}),
     only_if="the model returns a dataclass or is called as engine.module, or one loss spans several forward passes",
     probe=_probe,

@@ -29,7 +29,6 @@ PATCH = Patch(
     id="engine-hook-none",
     fault="backward crashes when one of the model's outputs gets no gradient",
     affected=">=0.18.3,<0.18.4",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7708",),
     only_if="the model is compiled, or returns several results of one operation, and the loss ignores one of them",
     probe=_probe,
     handlers=(Handler(seams.DIVIDE_AT_OUTPUT, _pass_none),),

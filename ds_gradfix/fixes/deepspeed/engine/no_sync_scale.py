@@ -23,8 +23,6 @@ PATCH = Patch(
     fault="micro-batches inside no_sync are not divided by the accumulation steps, and so outweigh the last one",
     affected=">=0.16.0,<0.18.3",
     silent=True,
-    changes_numbers="micro-batches inside no_sync are divided by the accumulation steps, as the others are",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6675",),
     configs=({"accumulation": (True,), "zero_stage": (0, 1)},),
     only_if="the script calls engine.backward inside engine.no_sync(), or turns enable_backward_allreduce off",
     probe=expect_division_only_when_reducing,

@@ -91,7 +91,6 @@ def _before_update(engine: Engine) -> None:
 PATCH = Patch(
     id="engine-repeated-reduction",
     fault="without ZeRO, each further backward call of a step shrinks experts' gradients, or inflates a sequence's",
-    affected="",
     silent=True,
     changes_numbers="with experts or sequence parallelism, all backward calls before one step now count alike",
     configs=({"zero_stage": (0,)}, {"zero_stage": (1,), "precision": ("bf16",), "fp32_sums": (True,)}),

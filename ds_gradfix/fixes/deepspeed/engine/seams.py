@@ -23,6 +23,7 @@ DESTROY = Seam(f"{ENGINE}.destroy")
 # `passes.follow` alone handles these, and patches listen for its events.
 BACKWARD = Seam(f"{ENGINE}.backward")
 AUTOGRAD_BACKWARD = Seam("torch.autograd:backward")
+AUTOGRAD_GRAD = Seam("torch.autograd:grad")
 PROLOGUE = Seam(f"{ENGINE}._backward_prologue")
 EPILOGUE = Seam(f"{ENGINE}._backward_epilogue")
 REDUCE = Seam(f"{ENGINE}.allreduce_gradients")

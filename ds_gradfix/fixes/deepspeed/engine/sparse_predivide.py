@@ -31,9 +31,7 @@ def _multiplies(engine: Any) -> bool:
 PATCH = Patch(
     id="engine-sparse-predivide",
     fault="sparse gradients are multiplied by gradient_predivide_factor, and were never divided by it",
-    affected="",
     silent=True,
-    changes_numbers="sparse gradients are averaged like the dense ones",
     configs=({"zero_stage": (0,), "predivide": (True,), "prescale": (False,)},),
     only_if="the model has an embedding with sparse=True, or any embedding and sparse_gradients is on",
     probe=_probe,

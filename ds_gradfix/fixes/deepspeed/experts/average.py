@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import Zero12Update
-from ....views.zero import replicas_of
+from ....views.zero import Zero, replicas_of
 from . import seams
 
 
@@ -17,7 +16,7 @@ def _probe() -> None:
     seams.ZERO_AVERAGE.expect(uses=["ipg_bucket_has_moe_params", "params_in_ipg_bucket"])
 
 
-def _divide_first(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+def _divide_first(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
     """DeepSpeed divides only by the number of an expert's copies, so divide by the remaining factor first."""
     import torch.distributed as dist
 
@@ -35,8 +34,6 @@ PATCH = Patch(
     fault="under ZeRO-1/2 the experts' gradients are ep_size times too large",
     affected="<0.15.4",
     silent=True,
-    changes_numbers="the experts' gradients shrink by ep_size",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/6545",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the model has a deepspeed.moe layer with an ep_size over 1",
     probe=_probe,

@@ -40,7 +40,6 @@ PATCH = Patch(
     affected="<0.20.2",
     silent=True,
     changes_numbers="fp32 clipping uses the norm of all experts, which is larger",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8476",),
     configs=({"zero_stage": (0,), "precision": ("fp32",), "clipping": (True,)},),
     only_if="the model has a deepspeed.moe layer with an ep_size over 1",
     protocol=1,

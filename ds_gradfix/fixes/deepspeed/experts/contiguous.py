@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, Original, Patch, Target
-from ....views.updates import Zero12Update
+from ....views.zero import Zero
 from ..zero.seams import OPTIMIZER
 from . import seams
 
@@ -16,7 +16,7 @@ def _probe() -> None:
         Target(f"{OPTIMIZER}.{method}").expect(lacks=["expert_dp_process_group", "real_dp_process_group"])
 
 
-def _make_contiguous(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+def _make_contiguous(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
     import torch.distributed as dist
 
     result = original(optimizer, *args, **kwargs)  # which refuses the setting under ZeRO-2
@@ -30,7 +30,6 @@ def _make_contiguous(original: Original, optimizer: Zero12Update, *args: Any, **
 PATCH = Patch(
     id="zero-expert-contiguous",
     fault="ZeRO-1 without contiguous_gradients averages each expert's gradient with those of other experts",
-    affected="",
     silent=True,
     changes_numbers="contiguous_gradients is turned on, without which different experts' gradients were averaged",
     configs=({"zero_stage": (1,), "contiguous_gradients": (False,), "offload": (False,)},),

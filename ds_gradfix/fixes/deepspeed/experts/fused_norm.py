@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import FusedOptimizer
+from ....views.optimizers import FusedOptimizer
 from ..norms.seams import FUSED_UNSCALE
 from ..precision.seams import FUSED_STEP
 from . import seams

@@ -34,7 +34,6 @@ PATCH = Patch(
     affected="<0.19.4",
     silent=True,
     changes_numbers="under tensor parallelism, tokens are dispatched without Tutel, whose buffer was cut wrongly",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8195",),
     only_if="a deepspeed.moe layer has use_tutel=True under tensor parallelism, and its experts are not sliced",
     probe=_probe,
     handlers=(Handler(seams.LAYER, _dispatch_by_einsum, concerns=lambda layer: layer.use_tutel),),

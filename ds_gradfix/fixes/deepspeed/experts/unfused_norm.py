@@ -52,7 +52,6 @@ def _with_experts(original: Original, wrapper: Fp16Optimizer, total_norm: float,
 PATCH = Patch(
     id="engine-unfused-expert-norm",
     fault="half precision without ZeRO or fused Adam leaves the experts out of the clipping norm",
-    affected="",
     silent=True,
     changes_numbers="half-precision clipping without ZeRO counts the experts' gradients",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,), "clipping": (True,)},),

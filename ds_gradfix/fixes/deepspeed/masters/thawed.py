@@ -43,9 +43,7 @@ def _refuse_thawed(original: Original, engine: Engine, *args: Any, **kwargs: Any
 PATCH = Patch(
     id="engine-thawed-weights",
     fault="a weight that was frozen during initialize is never trained, though it is in the optimizer and thawed",
-    affected="",
     silent=True,
-    changes_numbers="a job that thaws a weight which DeepSpeed has dropped now stops with an error",
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),
     only_if="the script unfreezes a weight after deepspeed.initialize",
     probe=lambda: seams.CHOOSE_WRAPPER.expect(starts_with=["self", "basic_optimizer"]),

@@ -36,7 +36,6 @@ PATCH = Patch(
     id="engine-muon-frozen-group",
     fault="Muon under ZeRO crashes if all matrices, or all other parameters, are frozen",
     affected=">=0.17.6,<0.18.7",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7869",),
     configs=({"optimizer": ("muon",), "zero_stage": (1, 2)},),
     only_if="only matrices are trained, as with LoRA, or none",
     probe=_probe,

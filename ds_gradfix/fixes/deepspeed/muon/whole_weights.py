@@ -59,7 +59,6 @@ PATCH = Patch(
     affected=">=0.17.6,<0.19.7",
     silent=True,
     changes_numbers="Muon now keeps a momentum and orthogonalises it; it was plain SGD",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8442",),
     configs=({"optimizer": ("muon",), "zero_stage": (0,)},),
     probe=_probe,
     handlers=(

@@ -47,7 +47,6 @@ PATCH = Patch(
     fault="BF16_Optimizer ends the job with a bare AssertionError if a step's gradients are zero or not finite",
     affected="<0.19.8",
     changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5241",),
     configs=(
         {"precision": ("bf16",), "zero_stage": (0,)},
         {"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (1,), "offload": (False,)},

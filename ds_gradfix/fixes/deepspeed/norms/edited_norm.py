@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable
 from ....peers.job import current_job
 from ....registry import Field, Handler, Original, Patch, Seam
 from ....views.parameter import Param
-from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
-from ....views.zero import host_gradient, offloads
+from ....views.stage3 import Stage3
+from ....views.zero import AnyZero, Zero, host_gradient, offloads
 from . import seams
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _probe() -> None:
     seams.ZERO_SET_GRADIENT.expect(uses=["_hp_mapping"], lacks=["norm_for_param_grads"])
 
 
-def _store(optimizer: ZeroUpdate, param: Param, gradient: torch.Tensor) -> None:
+def _store(optimizer: AnyZero, param: Param, gradient: torch.Tensor) -> None:
     import torch
 
     number = optimizer.get_param_id(param)
@@ -45,7 +45,7 @@ def _note_edit(original: Original, param: Any, *args: Any, **kwargs: Any) -> Any
     return original(param, *args, **kwargs)
 
 
-def _measure_edited(original: Original, optimizer: Zero12Update, params: list[Param]) -> Any:
+def _measure_edited(original: Original, optimizer: Zero, params: list[Param]) -> Any:
     edited = _EDITED.of(current_job())
     for param in params if edited else ():
         if id(param) in edited:
@@ -54,18 +54,18 @@ def _measure_edited(original: Original, optimizer: Zero12Update, params: list[Pa
     return original(optimizer, params)
 
 
-def _measure_stage3(optimizer: Stage3Update, params: Iterable[Param]) -> None:
+def _measure_stage3(optimizer: Stage3, params: Iterable[Param]) -> None:
     for param in params:
         if param.requires_grad:
             _store(optimizer, param, optimizer.get_local_fp32_grad_for_param(param))
 
 
-def _set(original: Original, optimizer: Stage3Update, value: torch.Tensor, param: Param) -> None:
+def _set(original: Original, optimizer: Stage3, value: torch.Tensor, param: Param) -> None:
     original(optimizer, value, param)
     _measure_stage3(optimizer, [param])
 
 
-def _update(original: Original, optimizer: Stage3Update, update_func: Callable[..., Any], param_list: Any) -> None:
+def _update(original: Original, optimizer: Stage3, update_func: Callable[..., Any], param_list: Any) -> None:
     original(optimizer, update_func, param_list)
     _measure_stage3(optimizer, param_list)
 
@@ -83,7 +83,6 @@ PATCH = Patch(
     affected=">=0.15.3",
     silent=True,
     changes_numbers="with offload, the norm and the clipping follow the gradients that the script has set",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7292",),
     configs=({"zero_stage": (1, 2, 3), "offload": (True,), "clipping": (True,)},),
     only_if="the script calls safe_set_full_grad, safe_set_local_grad or safe_update_full_grad_vectorized",
     probe=_probe,

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import FusedOptimizer
+from ....views.optimizers import FusedOptimizer
 from ..precision.seams import FUSED_STEP
 from . import seams
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
 from ....registry.shape import outsider
-from ....views.updates import Stage3Update, Zero12Update, ZeroUpdate
+from ....views.stage3 import Stage3
 from ....views.wrappers import wrapper_of
+from ....views.zero import AnyZero, Zero
 from ..stage3 import seams as stage3
 from ..zero import seams as zero
 from . import seams
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 
-_as_on_stock: list[ZeroUpdate] = []  # the optimizer whose running step is left to DeepSpeed, if any
+_as_on_stock: list[AnyZero] = []  # the optimizer whose running step is left to DeepSpeed, if any
 
 
 def _probe() -> None:
@@ -32,18 +33,18 @@ def _probe() -> None:
     stage3.STEP.expect(uses=[seams.STAGE3_CHECK_OVERFLOW.name, seams.STAGE3_NORMS.name])
 
 
-def _is_unguarded(optimizer: ZeroUpdate) -> bool:
+def _is_unguarded(optimizer: AnyZero) -> bool:
     import torch
 
     return optimizer.dtype is not torch.float16 and not wrapper_of(optimizer).own_schedule()
 
 
-def _has_grad_scaler(optimizer: ZeroUpdate) -> bool:
+def _has_grad_scaler(optimizer: AnyZero) -> bool:
     """A `GradScaler` must see the overflowed step, or it never lowers its scale."""
     return getattr(optimizer, "torch_autocast_gradscaler", None) is not None
 
 
-def _may_mend_gradients(optimizer: ZeroUpdate) -> bool:
+def _may_mend_gradients(optimizer: AnyZero) -> bool:
     from torch.optim import optimizer as module
 
     inner = optimizer.optimizer
@@ -52,7 +53,7 @@ def _may_mend_gradients(optimizer: ZeroUpdate) -> bool:
     return any(outsider(step, "deepspeed") for step in steps)
 
 
-def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> bool:
+def _judge(optimizer: AnyZero, norm: torch.Tensor | float) -> bool:
     """Set `overflow` by the norm. Returns False if the step is instead left to DeepSpeed, with DeepSpeed's norm."""
     is_finite = math.isfinite(norm)
     if not is_finite and not getattr(optimizer, "check_grad_overflow", False) and _may_mend_gradients(optimizer):
@@ -64,18 +65,18 @@ def _judge(optimizer: ZeroUpdate, norm: torch.Tensor | float) -> bool:
     return True
 
 
-def _note_skip(optimizer: ZeroUpdate) -> None:
+def _note_skip(optimizer: AnyZero) -> None:
     optimizer._global_grad_norm = math.inf
     _SKIPPED.of(optimizer)
 
 
-def _forget_skip(reference: weakref.ref[ZeroUpdate]) -> None:
+def _forget_skip(reference: weakref.ref[AnyZero]) -> None:
     """With bf16 or fp32, stock never lowers `overflow`, and would skip every later step."""
     if (optimizer := reference()) is not None:
         optimizer.overflow = False
 
 
-def _step(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+def _step(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
     _SKIPPED.drop(optimizer)
     if getattr(optimizer, "check_grad_overflow", False):
         result = original(optimizer, *args, **kwargs)
@@ -97,7 +98,7 @@ def _step(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any
             optimizer.averaged_gradients = sums
 
 
-def _norm_once(original: Original, optimizer: Zero12Update, *args: Any, **kwargs: Any) -> Any:
+def _norm_once(original: Original, optimizer: Zero, *args: Any, **kwargs: Any) -> Any:
     early = _EARLY_NORM.get(optimizer)
     return original(optimizer, *args, **kwargs) if early is None else early
 
@@ -120,7 +121,7 @@ def _leave_unmarked(original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
 
 
-def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwargs: Any) -> Any:
+def _check_stage3(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
     _SKIPPED.drop(optimizer)
     _EARLY_NORM.drop(optimizer)
     if not _has_grad_scaler(optimizer):
@@ -131,13 +132,13 @@ def _check_stage3(original: Original, optimizer: Stage3Update, *args: Any, **kwa
     return original(optimizer, *args, **kwargs)
 
 
-def _stage3_norms_once(original: Original, optimizer: Stage3Update) -> Any:
+def _stage3_norms_once(original: Original, optimizer: Stage3) -> Any:
     early = _EARLY_NORM.get(optimizer)
     _EARLY_NORM.drop(optimizer)
     return early or original(optimizer)
 
 
-def _save_no_skip(original: Original, optimizer: ZeroUpdate, *args: Any, **kwargs: Any) -> Any:
+def _save_no_skip(original: Original, optimizer: AnyZero, *args: Any, **kwargs: Any) -> Any:
     """The checkpoint may be loaded without the patch, where nothing would lower a saved `overflow`."""
     state = original(optimizer, *args, **kwargs)
     if "overflow" in state:
@@ -151,7 +152,6 @@ PATCH = Patch(
     affected="<0.19.8",
     silent=True,
     changes_numbers="a step whose gradients are not finite is skipped, and its norm is reported as inf",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8035",),
     configs=({"precision": ("bf16", "fp32"), "zero_stage": (1, 2, 3)},),
     only_if="a batch gives a gradient that is not finite",
     protocol=1,  # a rank that skips does not gather the weights

@@ -34,7 +34,6 @@ def _clip(original: Original, parameters: Any, max_norm: float, norm_type: Any =
 PATCH = Patch(
     id="engine-sparse-clip",
     fault="fp32 clipping without ZeRO scales the dense gradients and leaves the sparse ones as they were",
-    affected="",
     silent=True,
     changes_numbers="sparse gradients are clipped too",
     configs=({"zero_stage": (0,), "precision": ("fp32",), "clipping": (True,)},),

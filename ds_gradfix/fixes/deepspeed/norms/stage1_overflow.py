@@ -27,8 +27,6 @@ PATCH = Patch(
     fault="ZeRO-1 ranks each test their own partition for overflow, so some skip a step that the others take",
     affected=">=0.17.1,<0.18.0",
     silent=True,
-    changes_numbers="with ZeRO-1, all ranks skip a step that overflows on any of them",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7568",),
     configs=({"precision": ("fp16",), "zero_stage": (1,)},),
     only_if="there are several ranks, and an overflow misses the partition of one",
     protocol=1,

@@ -51,7 +51,6 @@ def _report(engine: Any) -> None:
 PATCH = Patch(
     id="pipeline-tied-norm",
     fault="a tied pipeline layer's untied parameters, such as a bias, count in the norm on its first stage only",
-    affected="",
     silent=True,
     changes_numbers="the clipping norm holds a tied layer's untied parameters on each of its stages",
     configs=({"zero_stage": (0, 1), "clipping": (True,)},),

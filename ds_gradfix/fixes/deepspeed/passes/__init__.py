@@ -15,6 +15,7 @@ SHARED = Shared(
         Handler(seams.INIT, _follow.build),
         Handler(seams.BACKWARD, _follow.backward),
         Handler(seams.AUTOGRAD_BACKWARD, _follow.run_autograd),
+        Handler(seams.AUTOGRAD_GRAD, _follow.query),
         # From 0.18.3 a pass can also begin and end in hooks.
         Handler(seams.PROLOGUE, _follow.prologue, needed=seams.POST_HOOK.exists),
         Handler(seams.EPILOGUE, _follow.epilogue, needed=seams.POST_HOOK.exists),

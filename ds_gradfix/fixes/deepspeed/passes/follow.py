@@ -34,11 +34,12 @@ def backward(original: Original, engine: Engine, loss: torch.Tensor, *args: Any,
     own = passes.running = Pass(origin, threading.get_ident())
     own.notice(engine)
     passes.last_backward = engine.micro_steps
-    want_one_prologue = events.prologues_miscounted.of(engine) if has_graph(loss) and loss.numel() == 1 else ()
+    # The prologue runs ahead of the pass only while a patch asks to hear how often stock would have run it.
+    reports = events.prologues_miscounted.of(engine) if has_graph(loss) and loss.numel() == 1 else ()
     try:
         for begin in events.pass_begins.of(engine):
             begin(engine)
-        with prologues_first([engine], is_direct=False) if want_one_prologue else contextlib.nullcontext():
+        with prologues_first([engine], is_direct=False) if reports else contextlib.nullcontext():
             weight = Weight(own, loss, args, kwargs)
             for weigh in events.weigh.of(engine):
                 weigh(engine, weight)
@@ -47,8 +48,9 @@ def backward(original: Original, engine: Engine, loss: torch.Tensor, *args: Any,
         own.division = None  # it refers to engines, and the record may outlive the pass
         if passes.running is own:
             passes.running = None
-    for report in want_one_prologue if own.skipped_prologues != 1 else ():
-        report(engine, own.skipped_prologues)
+    if own.skipped_prologues != 1:
+        for report in reports:
+            report(engine, own.skipped_prologues)
     return result
 
 
@@ -68,7 +70,7 @@ def run_autograd(original: Original, tensors: Any, grad_tensors: Any = None, *ar
         for engine in engines:
             for listen in events.nested_pass_begins.of(engine):
                 listen(engine)
-        return _compute(original, engines, tensors, grad_tensors, args, kwargs)
+        return _compute(original, engines, (tensors, grad_tensors), args, kwargs)
 
     roots = as_list(tensors)
     tensors = tensors if isinstance(tensors, (torch.Tensor, tuple)) else roots  # an iterator can be read only once
@@ -78,10 +80,10 @@ def run_autograd(original: Original, tensors: Any, grad_tensors: Any = None, *ar
     has_failed = True
     try:
         if claims is None:
-            _compute(original, engines, tensors, grad_tensors, args, kwargs)
+            _compute(original, engines, (tensors, grad_tensors), args, kwargs)
         else:
             with direct.as_claimed(claims, begun, grad_tensors) as divided:
-                _compute(original, engines, tensors, divided, args, kwargs)
+                _compute(original, engines, (tensors, divided), args, kwargs)
         has_failed = False
     finally:
         for engine, running in begun.items():
@@ -122,13 +124,12 @@ def _foreign_pass(engine: Engine, engines: Sequence[Engine], driver: tuple[Engin
     return foreign
 
 
-def _compute(
-    original: Original, engines: Sequence[Engine], tensors: Any, gradients: Any, args: Any, kwargs: Any
-) -> None:
+def _compute(original: Original, engines: Sequence[Engine], tensors: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+    """`tensors` are the arguments before `retain_graph`."""
     retaining = engines if retains_graph(args, kwargs) else ()
     afterwards = [listen(engine) for engine in retaining for listen in events.graph_retained.of(engine)]
     try:
-        original(tensors, gradients, *args, **kwargs)
+        return original(*tensors, *args, **kwargs)
     finally:
         for restore in afterwards:
             restore()
@@ -181,9 +182,8 @@ def reduce(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Non
     current = passes.step
     current.stop_watching_sums()
     direct.settle(engine, current, Next.REDUCTION)
-    if current.left:
-        current.take(Left.UNFINISHED)
-        passes.reduces_by_hand |= current.take(Left.BARE) is not None
+    current.take(Left.UNFINISHED)
+    passes.reduces_by_hand |= current.take(Left.BARE) is not None
     passes.last_reduction, current.has_sums = engine.micro_steps, True
     original(engine, *args, **kwargs)
     clears.watch_pass(engine, passes)
@@ -214,6 +214,11 @@ def update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any
     passes.step.close()
     passes.step = Step()
     return original(engine, *args, **kwargs)
+
+
+def query(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """`torch.autograd.grad`, which is no pass of any engine's, but may keep its graph too."""
+    return _compute(original, live_engines(), args[:3], args[3:], kwargs)
 
 
 def load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:

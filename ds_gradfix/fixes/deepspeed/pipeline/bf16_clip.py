@@ -39,9 +39,7 @@ def _never_empty(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwa
 PATCH = Patch(
     id="pipeline-bf16-clip",
     fault="bf16 clipping skips a gradient on the replicas whose own micro-batches did not reach the parameter",
-    affected="",
     silent=True,
-    changes_numbers="only if bf16 gradients are clipped and replicas use different parameters",
     configs=({"precision": ("bf16",), "zero_stage": (0, 1), "clipping": (True,)},),
     only_if="replicas differ in which parameters get a gradient",
     probe=_probe,

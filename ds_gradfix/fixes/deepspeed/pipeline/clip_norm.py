@@ -53,7 +53,6 @@ def _marked_for_counting(parameters: Any, first_slice: bool) -> list[Overridden]
 PATCH = Patch(
     id="pipeline-clip-norm",
     fault="fp32 gradient clipping in a pipeline takes the norm of the first stage alone",
-    affected="",
     silent=True,
     changes_numbers="a pipeline that clips fp32 gradients now uses the norm of all stages, which is larger",
     configs=({"zero_stage": (0,), "precision": ("fp32",), "clipping": (True,)},),

@@ -30,7 +30,6 @@ PATCH = Patch(
     id="pipeline-direct-backward",
     fault='a pipeline without ZeRO raises "Direct calls to tensor.backward() are not supported"',
     affected=">=0.18.3,<0.18.5",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7787",),
     # On its own, this patch would turn the crash into wrongly scaled gradients.
     requires=("pipeline-gas-once",),
     configs=({"zero_stage": (0,)}, {"zero_stage": (1,), "precision": ("fp16",)}),

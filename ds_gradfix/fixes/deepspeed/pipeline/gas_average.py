@@ -26,8 +26,6 @@ PATCH = Patch(
     fault="a pipeline sums its gradients over micro-batches instead of averaging them",
     affected=">=0.16.0,<0.18.3",
     silent=True,
-    changes_numbers="pipeline gradients are now smaller by a factor of gradient_accumulation_steps",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7773",),
     configs=({"zero_stage": (0, 1), "accumulation": (True,)},),
     only_if="the model is a PipelineModule",
     probe=_probe,

@@ -30,8 +30,6 @@ PATCH = Patch(
     fault="each earlier stage of a pipeline divides its gradients by the accumulation steps once more",
     affected=">=0.18.3,<0.19.3",
     silent=True,
-    changes_numbers="a stage n places before the last now has gradients larger by gradient_accumulation_steps ** n",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/8152",),
     configs=({"zero_stage": (0, 1), "accumulation": (True,)},),
     only_if="the model is a PipelineModule with two or more stages",
     probe=_probe,

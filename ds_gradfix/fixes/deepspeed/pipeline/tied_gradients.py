@@ -87,10 +87,7 @@ def _sum_where_zero_keeps_it(engine: PipelineEngine, weight: Param, group: Proce
 PATCH = Patch(
     id="pipeline-tied-gradients",
     fault="a tied weight that gets a gradient on only some of its stages hangs the job, or misses its sum",
-    affected="",
     silent=True,
-    changes_numbers="with fp16, ZeRO-1 and grad_accum_dtype, a tied weight now gets all its stages' gradients",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5477",),
     configs=({"zero_stage": (0, 1)},),
     only_if="a PipelineModule has a tied weight that some stage does not differentiate, or fp16 is summed in fp32",
     protocol=4,

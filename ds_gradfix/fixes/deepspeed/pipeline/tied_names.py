@@ -55,7 +55,6 @@ PATCH = Patch(
     fault="a nested tied_weight_attr crashes, and several tied layers can hang or be mixed up",
     affected="<0.16.6",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7208",),
     configs=({"zero_stage": (0, 1)},),
     only_if="a TiedLayerSpec names a weight with a dot, or a PipelineModule has several tied keys",
     protocol=1,

@@ -6,8 +6,8 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
+from ....views.optimizers import Bf16Optimizer
 from ....views.parameter import Param
-from ....views.updates import Bf16Update
 from ..norms.seams import ZERO_SET_GRADIENT
 from . import seams
 
@@ -27,7 +27,7 @@ def _link_of(param: Any) -> weakref.ref[Any]:
     return weakref.ref(param.get_full_hp_grad)
 
 
-def _note_sums(original: Original, optimizer: Bf16Update) -> None:
+def _note_sums(original: Original, optimizer: Bf16Optimizer) -> None:
     """Every rank has each parameter's whole sum, and takes the norm from that."""
     original(optimizer)
     for parameters, sums in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients):
@@ -82,7 +82,6 @@ def _update(original: Original, param_list: Iterable[Any], update_func: Callable
 PATCH = Patch(
     id="engine-bf16-edited-gradient",
     fault="BF16_Optimizer ignores safe_set_full_grad, and safe_get_full_grad gives one rank's last micro-batch",
-    affected="",
     silent=True,
     changes_numbers="the step uses the gradients that the script has set",
     configs=(

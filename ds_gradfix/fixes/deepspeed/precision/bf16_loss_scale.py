@@ -39,8 +39,6 @@ PATCH = Patch(
     fault="bf16 without ZeRO gets a loss scale, which grows until clipping fails or, from 0.18.3, is never applied",
     affected=">=0.17.6,<0.18.6",
     silent=True,
-    changes_numbers="with bf16 and no ZeRO there is no loss scale; from 0.18.3 gradients were 65,536 times too small",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7837",),
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),
     only_if="the optimizer is not FusedAdam",
     probe=_probe,

@@ -41,7 +41,6 @@ PATCH = Patch(
     affected=">=0.18.3,<0.19.0",
     silent=True,
     changes_numbers="with bf16 and grad_accum_dtype, each step's last micro-batch is averaged over the ranks too",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7985",),
     configs=({"precision": ("bf16",), "fp32_sums": (True,), "zero_stage": (0, 1), "offload": (False,)},),
     probe=_probe,
     handlers=(Handler(seams.BF16_EPILOGUE, _sum_once),),

@@ -7,7 +7,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch
-from ....views.updates import Bf16Update
+from ....views.optimizers import Bf16Optimizer
 from . import seams
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _probe() -> None:
 class _Counted:
     """The parameters whose `.grad` is in the sums already. It stays in place, for scripts that read it."""
 
-    def __init__(self, optimizer: Bf16Update) -> None:
+    def __init__(self, optimizer: Bf16Optimizer) -> None:
         self.now: set[int] = set()
         self._hooks: dict[int, Any] = {}
 
@@ -49,12 +49,12 @@ def _make_room(counted: set[int], reference: weakref.ref[torch.Tensor], gradient
         parameter.grad = None
 
 
-def _add(original: Original, optimizer: Bf16Update, lp_param: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _add(original: Original, optimizer: Bf16Optimizer, lp_param: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     original(optimizer, lp_param, *args, **kwargs)
     _COUNTED.of(optimizer).add(lp_param)
 
 
-def _clear(original: Original, optimizer: Bf16Update, *args: Any, **kwargs: Any) -> None:
+def _clear(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> None:
     _COUNTED.of(optimizer).now.clear()
     original(optimizer, *args, **kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import Bf16Update
+from ....views.optimizers import Bf16Optimizer
 from .._overrides import overriding
 from . import seams
 
@@ -16,13 +16,13 @@ def _probe() -> None:
     seams.BF16_STEP.expect(uses=["optimizer", "step", "update_lp_params"])
 
 
-def _sums_in_bf16(optimizer: Bf16Update) -> bool:
+def _sums_in_bf16(optimizer: Bf16Optimizer) -> bool:
     import torch
 
     return optimizer.grad_acc_dtype is not torch.float32
 
 
-def _step(original: Original, optimizer: Bf16Update, *args: Any, **kwargs: Any) -> Any:
+def _step(original: Original, optimizer: Bf16Optimizer, *args: Any, **kwargs: Any) -> Any:
     masters, inner_step = optimizer.fp32_groups_flat_partition, optimizer.optimizer.step
 
     def step_on_clipped_sums() -> None:
@@ -43,7 +43,6 @@ PATCH = Patch(
     affected="<0.15.1",
     silent=True,
     changes_numbers="a bf16 pipeline that sums in bf16 trains",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6485",),
     configs=({"precision": ("bf16",), "zero_stage": (0,), "fp32_sums": (False,)},),
     only_if='the model is a PipelineModule, and grad_accum_dtype is "bf16"',
     probe=_probe,

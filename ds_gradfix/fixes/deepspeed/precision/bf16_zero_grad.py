@@ -33,7 +33,6 @@ PATCH = Patch(
     affected=">=0.17.6,<0.18.6",
     silent=True,
     changes_numbers="with bf16 and no ZeRO, a step applies only its own gradients",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7837",),
     configs=({"precision": ("bf16",), "zero_stage": (0,)},),
     only_if="the optimizer is not FusedAdam",
     probe=_probe,

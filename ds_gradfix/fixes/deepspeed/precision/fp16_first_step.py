@@ -34,7 +34,6 @@ def _leave_state_to_first_step(original: Original, wrapper: Fp16Optimizer) -> No
 PATCH = Patch(
     id="engine-fp16-first-step",
     fault="half precision without ZeRO starts with an extra step, which decays the weights and advances Adam's count",
-    affected="",
     silent=True,
     changes_numbers="with half precision and no ZeRO, weight decay and Adam's bias correction start at the first step",
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,)},),

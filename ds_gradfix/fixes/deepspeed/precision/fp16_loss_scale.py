@@ -64,8 +64,6 @@ PATCH = Patch(
     fault="fp16 without ZeRO divides gradients by a loss scale that was never applied",
     affected=">=0.18.3",
     silent=True,
-    changes_numbers="with fp16 and no ZeRO, gradients grow by the loss scale, back to their true size",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8393",),
     configs=({"precision": ("fp16",), "zero_stage": (0,)},),
     probe=_probe,
     handlers=(Handler(seams.UNFUSED_UNSCALE, _report_true_norm),),

@@ -7,9 +7,7 @@ from .scale_growth import with_late_growth
 _PATCH = Patch(
     id="engine-fp16-scale-growth",
     fault="fp16 without ZeRO halves the gradients of every step at which the dynamic loss scale grows",
-    affected="",
     silent=True,
-    changes_numbers="with fp16 and no ZeRO, a step at which the loss scale grows gets its whole gradient",
     configs=({"precision": ("fp16",), "zero_stage": (0,), "dynamic_loss_scale": (True,)},),
 )
 PATCH = with_late_growth(_PATCH, "skip", seams.FUSED_STEP, seams.UNFUSED_STEP)

@@ -8,8 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Target
-from ....views.optimizers import Fp16Optimizer
-from ....views.updates import FusedOptimizer, UnfusedOptimizer
+from ....views.optimizers import Fp16Optimizer, FusedOptimizer, UnfusedOptimizer
 from . import seams
 
 
@@ -70,7 +69,6 @@ PATCH = Patch(
     affected="<0.19.1",
     silent=True,
     changes_numbers="with half precision and no ZeRO, weight decay leaves frozen parameters alone",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8029",),
     configs=({"precision": ("fp16", "bf16"), "zero_stage": (0,)},),
     only_if="the optimizer has weight decay and was given frozen parameters; with bf16, from 0.17.6",
     probe=_probe,

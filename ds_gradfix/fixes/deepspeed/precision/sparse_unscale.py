@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import UnfusedOptimizer
+from ....views.optimizers import UnfusedOptimizer
 from . import seams
 
 
@@ -31,9 +31,7 @@ def _scale_values(original: Original, wrapper: UnfusedOptimizer, *args: Any, **k
 PATCH = Patch(
     id="engine-sparse-unscale",
     fault="half precision without ZeRO neither removes the loss scale from sparse gradients nor clips them",
-    affected="",
     silent=True,
-    changes_numbers="with half precision, sparse gradients are unscaled and clipped like the dense ones",
     configs=(
         {"zero_stage": (0,), "precision": ("fp16",)},
         {"zero_stage": (0,), "precision": ("bf16",), "clipping": (True,)},

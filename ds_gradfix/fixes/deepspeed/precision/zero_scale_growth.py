@@ -8,9 +8,7 @@ from .scale_growth import with_late_growth
 _PATCH = Patch(
     id="engine-zero-scale-growth",
     fault="fp16 with ZeRO halves the gradients of every step at which the dynamic loss scale grows",
-    affected="",
     silent=True,
-    changes_numbers="with fp16 and ZeRO, a step at which the loss scale grows gets its whole gradient",
     configs=({"precision": ("fp16",), "zero_stage": (1, 2, 3), "dynamic_loss_scale": (True,)},),
 )
 PATCH = with_late_growth(_PATCH, "has_overflow", zero.STEP, stage3.STEP)

@@ -74,11 +74,6 @@ PATCH = Patch(
     fault="TiledMLP and sequence_tiled_compute give wrong gradients for a batch over 1, or for a mean",
     affected=">=0.17.0,<0.17.4",
     silent=True,
-    changes_numbers="each tile of a sequence gets its own part of the gradient",
-    upstream=(
-        "https://github.com/deepspeedai/DeepSpeed/pull/7412",
-        "https://github.com/deepspeedai/DeepSpeed/pull/7422",
-    ),
     only_if="the model uses TiledMLP or sequence_tiled_compute",
     probe=_probe,
     handlers=(

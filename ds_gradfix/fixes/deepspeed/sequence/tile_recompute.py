@@ -76,7 +76,6 @@ PATCH = Patch(
     fault="TiledMLP crashes in backward under autocast, and is not trained if its rows fill fewer tiles than asked for",
     affected=">=0.17.0",
     silent=True,
-    changes_numbers="a TiledMLP with fewer tiles than it asked for is trained",
     only_if="the model uses TiledMLP or sequence_tiled_compute",
     probe=_probe,
     handlers=(

@@ -66,7 +66,6 @@ PATCH = Patch(
     id="sequence-uneven-heads",
     fault="Ulysses crashes, or pairs the wrong heads, if its ranks do not divide the key heads",
     affected=">=0.15.4,<0.19.7",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/6797",),
     only_if="the model uses DistributedAttention with such a number of heads",
     protocol=1,
     probe=_probe,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.updates import Stage3Update
+from ....views.stage3 import Stage3
 from . import seams
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def _probe() -> None:
 
 
 def _then_reset(
-    original: Original, optimizer: Stage3Update, communication_data_type: torch.dtype, *args: Any, **kwargs: Any
+    original: Original, optimizer: Stage3, communication_data_type: torch.dtype, *args: Any, **kwargs: Any
 ) -> None:
     bucket = optimizer.ipg_buckets[communication_data_type]
     original(optimizer, communication_data_type, *args, **kwargs)

@@ -43,7 +43,6 @@ PATCH = Patch(
     id="zero-stage3-delegating-module",
     fault="ZeRO-3 crashes on a module that passes unknown attributes on, as PEFT's modules_to_save do",
     affected=">=0.16.5,<0.19.3",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8144",),
     configs=({"zero_stage": (3,)},),
     only_if="a module's __getattr__ asks the module that it wraps",
     protocol=1,

@@ -66,7 +66,6 @@ _HAS_EMPTY = Field("zero-stage3-empty-module", lambda coordinator: False)
 PATCH = Patch(
     id=_HAS_EMPTY.owner_id,
     fault="ZeRO-3 crashes on a parameter that has no elements",
-    affected="",
     configs=({"zero_stage": (3,)},),
     only_if="a parameter has no elements",
     protocol=1,

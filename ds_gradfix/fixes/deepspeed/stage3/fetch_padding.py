@@ -66,7 +66,6 @@ PATCH = Patch(
     affected="<0.19.4",
     silent=True,
     changes_numbers="a fetch by all-reduce no longer adds a shard's padding to the next parameter",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8158",),
     configs=({"zero_stage": (3,), "fetch_by_all_reduce": (True,)},),
     only_if="the number of ranks does not divide a parameter's size",
     probe=_probe,

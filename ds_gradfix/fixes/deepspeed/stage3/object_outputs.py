@@ -69,7 +69,6 @@ def _define_flag(edits: Edits) -> None:
 PATCH = Patch(
     id="zero-stage3-object-outputs",
     fault="ZeRO-3 crashes in the backward of a module that has weights and returns a dataclass or another object",
-    affected="",
     configs=({"zero_stage": (3,)},),
     only_if="a module returns tensors in anything but a tuple, a list or a dict",
     protocol=1,

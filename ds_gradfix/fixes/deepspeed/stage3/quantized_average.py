@@ -47,7 +47,6 @@ PATCH = Patch(
     fault="zero_quantized_gradients makes the gradients of matrices too large by the number of GPUs in a node",
     affected="<0.20.2",
     silent=True,
-    changes_numbers="quantized gradients are averaged over all ranks, and not only over the nodes",
     configs=({"zero_stage": (3,), "quantized_gradients": (True,)},),
     only_if="the job runs on several nodes, each with several GPUs",
     probe=_probe,

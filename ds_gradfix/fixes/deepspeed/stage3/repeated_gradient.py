@@ -60,7 +60,6 @@ def _remove(guards: list[Any]) -> None:
 PATCH = Patch(
     id="zero-stage3-repeated-gradient",
     fault="ZeRO-3 crashes on a parameter that two reentrant checkpoints use",
-    affected="",
     requires=("zero-stage3-sums",),
     configs=({"zero_stage": (3,)},),
     only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ....registry import Handler, Original, Patch, Target, Unrecognised
+from ....registry import Patch, Target, Unrecognised
 from ....views.engine import Engine
-from ....views.graph import retains_graph
 from ..passes import events
-from ..passes.record import live_engines
 from . import seams
 
 _GATHERS, _RELEASES = "applied_pre_backward_ref_cnt", "ds_grads_remaining"
@@ -56,26 +54,13 @@ def _is_stage3(engine: Engine) -> bool:
     return engine.zero_optimization_stage() == 3
 
 
-def _grad(original: Original, *args: Any, **kwargs: Any) -> Any:
-    retaining = filter(_is_stage3, live_engines()) if retains_graph(args[3:], kwargs) else ()
-    afterwards = [_keep_counts(engine) for engine in retaining]
-    try:
-        return original(*args, **kwargs)
-    finally:
-        for give_back in afterwards:
-            give_back()
-
-
 PATCH = Patch(
     id="zero-stage3-retained-graph",
     fault="with ZeRO-3, a second backward pass over a retained graph crashes on released weights",
-    affected="",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/3539",),
     requires=("zero-stage3-sums",),  # or the second pass would overwrite the first one's gradients
     configs=({"zero_stage": (3,)},),
     only_if="the script passes retain_graph=True, and goes through that graph again",
     protocol=1,
     probe=_probe,
-    handlers=(Handler(seams.AUTOGRAD_GRAD, _grad),),
     listeners=(events.graph_retained.calls(_keep_counts, concerns=_is_stage3),),
 )

@@ -67,4 +67,3 @@ WAIT_FOR_FETCH = Seam("deepspeed.runtime.zero.partition_parameters:AllReduceCoal
 _COALESCED = "deepspeed.runtime.comm.coalesced_collectives"
 REDUCE_QUANTIZED = Seam(f"{_COALESCED}:all_to_all_quant_reduce")
 REDUCE_QUANTIZED_WITH_FEEDBACK = Seam(f"{_COALESCED}:all_to_all_loco_quant_reduce", optional=True)
-AUTOGRAD_GRAD = Seam("torch.autograd:grad")

@@ -42,10 +42,6 @@ PATCH = Patch(
     fault="with overlap_comm, ZeRO-1/2 writes gradients into the buffer that is being reduced",
     affected=">=0.17.2,<0.17.5",
     silent=True,
-    upstream=(
-        "https://github.com/deepspeedai/DeepSpeed/pull/7371",
-        "https://github.com/deepspeedai/DeepSpeed/pull/7805",
-    ),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and its gradients fill more than two buckets",
     probe=_probe,

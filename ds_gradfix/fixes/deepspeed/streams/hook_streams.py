@@ -48,7 +48,6 @@ PATCH = Patch(
     fault="with overlap_comm, ZeRO-1/2 fills and reduces a bucket from several streams at once",
     affected=">=0.16.6",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8080",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and part of the model runs on a second stream",
     probe=_probe,

@@ -33,7 +33,6 @@ PATCH = Patch(
     fault="with overlap_comm, ZeRO-1/2 frees a gradient that is larger than a bucket while it is being reduced",
     affected="<0.20.2",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7965",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on GPUs with overlap_comm, and a parameter is larger than reduce_bucket_size",
     probe=_probe,

@@ -37,7 +37,6 @@ PATCH = Patch(
     fault="ZeRO-3 reads a gradient before the stream that computes it has finished",
     affected=">=0.16.3,<0.18.8",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7898",),
     configs=({"zero_stage": (3,)},),
     only_if="the job trains on GPUs with overlap_comm, and the model runs on a stream other than the default",
     probe=_probe,

@@ -38,8 +38,6 @@ PATCH = Patch(
     fault="ZeRO-2 keeps only the last micro-batch of each step",
     affected=">=0.17.6,<0.18.3",
     silent=True,
-    changes_numbers="with ZeRO-2 and accumulation, every micro-batch now counts, so gradients are larger",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7718",),
     configs=({"zero_stage": (2,), "offload": (False,), "accumulation": (True,)},),
     probe=_probe,
     handlers=(Handler(seams.EPILOGUE, _add_to_sums),),

@@ -21,10 +21,7 @@ def _report(engine: Engine, stock_applies_them: bool) -> None:
 PATCH: Patch = Patch(
     id="zero-cleared-gradients",
     fault="zero_grad() after a backward pass does not reach ZeRO's sums, so a dropped batch is applied",
-    affected="",
     silent=True,
-    changes_numbers="with ZeRO, a backward pass that is cleared before its step no longer counts",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/6554",),
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),
     only_if="the script clears gradients between two backward passes of one step, as a GAN does",
     probe=_probe,

@@ -49,7 +49,6 @@ PATCH = Patch(
     fault="on the CPU, ZeRO-1/2 without contiguous_gradients never reduces the gradients",
     affected="<0.19.8",
     silent=True,
-    changes_numbers="on the CPU, ZeRO-1/2 without contiguous_gradients now averages over the ranks",
     configs=({"zero_stage": (1, 2), "offload": (False,)},),
     only_if="the job trains on the CPU, on several ranks, with contiguous_gradients off",
     protocol=1,

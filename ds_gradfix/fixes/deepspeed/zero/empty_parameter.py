@@ -71,7 +71,6 @@ PATCH = Patch(
     id="zero-empty-parameter",
     fault="ZeRO-1 and ZeRO-2 crash on a parameter that has no elements",
     affected="<0.19.6",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/8280",),
     configs=({"zero_stage": (1, 2)},),
     only_if="a trainable parameter has no elements",
     probe=_probe,

@@ -29,7 +29,6 @@ PATCH = Patch(
     id="zero-flat-graph",
     fault="on gloo, ZeRO-1 and ZeRO-2 crash in the step on a view that is being modified in place",
     affected=">=0.18.7,<0.19.0",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7948",),
     configs=({"zero_stage": (1, 2)},),
     only_if="the job trains on the CPU, on several ranks",
     probe=_probe,

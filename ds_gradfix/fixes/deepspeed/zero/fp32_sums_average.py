@@ -43,7 +43,6 @@ PATCH = Patch(
     fault="ZeRO-1 with half precision and grad_accum_dtype discards the average over the ranks",
     affected="<0.19.8",
     silent=True,
-    changes_numbers="with ZeRO-1 and grad_accum_dtype, each weight now learns from every rank's data",
     configs=(
         {"zero_stage": (1,), "precision": ("fp16",), "fp32_sums": (True,)},
         {"zero_stage": (1,), "precision": ("bf16",), "fp32_sums": (True,), "offload": (True,)},

@@ -34,10 +34,6 @@ PATCH = Patch(
     id="zero-hook-count",
     fault="on an old torch, ZeRO-2 and ZeRO-3 crash in count_used_parameters_in_backward",
     affected=">=0.18.3",
-    upstream=(
-        "https://github.com/deepspeedai/DeepSpeed/issues/7756",
-        "https://github.com/deepspeedai/DeepSpeed/pull/7841",
-    ),
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="torch is 2.4 or older",
     probe=_probe,

@@ -77,7 +77,6 @@ PATCH = Patch(
     affected="<0.18.3",
     silent=True,
     changes_numbers="a backward pass that the engine did not run is reduced before the step",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/pull/7018",),
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="the script calls loss.backward() itself, or one engine's backward trains another",
     protocol=1,

@@ -47,8 +47,6 @@ PATCH = Patch(
     fault="ZeRO-2 with optimizer offload keeps only the first and last micro-batch of each step",
     affected=">=0.15.2,<0.19.0",
     silent=True,
-    changes_numbers="with ZeRO-2, offload and three or more accumulation steps, every micro-batch now counts",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7967",),
     configs=({"zero_stage": (2,), "offload": (True,), "accumulation": (True,)},),
     only_if="gradient_accumulation_steps is 3 or more",
     probe=_probe,

@@ -39,7 +39,6 @@ PATCH = Patch(
     fault="ZeRO does not undo a gradient_predivide_factor that equals the number of ranks",
     affected="<0.20.2",
     silent=True,
-    changes_numbers="gradients grow back to the size that they have with any other gradient_predivide_factor",
     configs=({"zero_stage": (1, 2, 3), "predivide": (True,), "prescale": (False,)},),
     only_if="the factor equals the number of data-parallel ranks; under ZeRO-1/2, with sequence parallelism",
     probe=_probe,

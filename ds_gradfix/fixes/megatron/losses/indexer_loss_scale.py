@@ -6,8 +6,7 @@ from typing import Any
 
 from ....peers.job import current_job
 from ....registry import Field, Handler, NotNeeded, Original, Patch
-from ....views.megatron import as_list
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig, as_list
 from .. import seams
 from ..features import expect_module
 
@@ -51,7 +50,6 @@ PATCH = Patch(
     affected=">=0.16,<0.19.0",
     silent=True,
     changes_numbers="the indexer's loss is now averaged and scaled as the main loss is",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4070",),
     configs=({"sparse_attention": (True,)},),
     only_if="dsa_indexer_loss_coeff is set",
     probe=_probe,

@@ -31,8 +31,6 @@ PATCH = Patch(
     fault="under Muon or decoupled_lr, multi-token prediction's copy of the embedding drifts from the first stage's",
     affected=">=0.12,<0.18.0",
     silent=True,
-    changes_numbers="both copies of the word embedding now get the same optimizer and learning rate",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5034",),
     configs=({"multi_token": (True,), "pipeline_stages": (2, 3), "embeddings_apart": (True,)},),
     probe=_probe,
     handlers=(Handler(seams.SET_UP_EMBEDDINGS, _mark_the_copy),),

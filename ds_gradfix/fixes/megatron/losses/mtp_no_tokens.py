@@ -24,8 +24,6 @@ PATCH: Patch = Patch(
     fault="multi-token prediction turns every gradient into NaN when a micro-batch is fully masked",
     affected=">=0.12,<0.17.0",
     silent=True,
-    changes_numbers="a fully masked micro-batch now adds nothing to multi-token prediction's gradients",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/3396",),
     requires=("megatron-no-tokens",),
     configs=({"multi_token": (True,), "per_token_loss": (False,)},),
     only_if="the loss mask of a micro-batch, or of one context-parallel rank's part, is all zeros",

@@ -54,7 +54,6 @@ PATCH: Patch = Patch(
     affected=">=0.12,<0.17.0",
     silent=True,
     changes_numbers="multi-token prediction's per-token loss grows by the share of tokens that it shifts out",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/2417", "https://github.com/NVIDIA/Megatron-LM/pull/3159"),
     configs=({"multi_token": (True,), "per_token_loss": (True,), "context_parallel": (False,)},),
     only_if="the first token of some sequence counts in the loss, as in pre-training",
     probe=lambda: expect_loss_without("original_num_tokens"),

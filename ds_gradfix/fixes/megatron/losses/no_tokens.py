@@ -39,7 +39,6 @@ PATCH: Patch = Patch(
     fault="a fully masked micro-batch turns every gradient into NaN",
     affected="<0.15.0",
     silent=True,
-    changes_numbers="a fully masked micro-batch now adds nothing to the gradients",
     configs=({"per_token_loss": (False,)},),
     only_if="the loss mask of a micro-batch, or of one context-parallel rank's part, is all zeros",
     probe=_probe,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....registry import NotNeeded, Patch
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .forward import loss_step
 from .router_losses import expect_router, multiplying_the_scale
 
@@ -27,7 +27,6 @@ PATCH: Patch = Patch(
     affected="<0.16.0",
     silent=True,
     changes_numbers="the routers' losses grow by the context-parallel size",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/2237",),
     configs=({"router_loss": (True,), "context_parallel": (True,), "per_token_loss": (False,)},),
     probe=_probe,
     handlers=multiplying_the_scale(_factor, lambda: PATCH),

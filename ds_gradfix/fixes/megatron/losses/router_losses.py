@@ -6,8 +6,7 @@ import importlib
 from typing import Any, Callable
 
 from ....registry import Handler, Original, Patch, Seam, Target
-from ....views.megatron import as_list
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig, as_list
 from ..features import expect_module
 from .forward import around_loss_step, loss_step
 

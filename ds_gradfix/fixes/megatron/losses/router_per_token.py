@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....registry import NotNeeded, Patch
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .forward import loss_step
 from .router_losses import ATTACH_Z_LOSS, expect_router, multiplying_the_scale
 
@@ -35,7 +35,6 @@ PATCH: Patch = Patch(
     affected=">=0.12,<0.19.0",
     silent=True,
     changes_numbers="with a per-token loss, the routers' losses grow by the tensor- times the context-parallel size",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5047",),
     configs=({**_LOSS, "tensor_parallel": (True,)}, {**_LOSS, "context_parallel": (True,)}),
     probe=_probe,
     handlers=multiplying_the_scale(_factor, lambda: PATCH),

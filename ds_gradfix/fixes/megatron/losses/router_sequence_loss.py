@@ -43,8 +43,6 @@ PATCH = Patch(
     fault="with a per-token loss, the routers' sequence-level loss is too small by the micro-batch size",
     affected=">=0.16,<0.19.0",
     silent=True,
-    changes_numbers="with a per-token loss, seq_aux_loss grows by the micro-batch size",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5798",),
     configs=({"per_token_loss": (True,), "sequence_router_loss": (True,), "several_sequences": (True,)},),
     probe=_probe,
     handlers=(Handler(seams.SEQUENCE_LOSS, _weigh_by_sequences),),

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 from ....errors import GradfixError
 from ....peers.job import current_job
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Seam
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .. import seams
 from .forward import changing_the_loss
 from .router_losses import ATTACH_Z_LOSS, expect_router, trains_router_loss

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....registry import NotNeeded, Patch, Target
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from ..distributed import before_ddp
 from ..experts import expect_expert_groups, expert_shards, in_expert_groups
 from .shards import count_in_norm
@@ -38,7 +38,6 @@ PATCH = Patch(
     affected=">=0.10,<0.19.0",
     silent=True,
     changes_numbers="the gradient norm now counts the experts of every tensor-parallel rank",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5916", "https://github.com/NVIDIA/Megatron-LM/pull/6099"),
     configs=({"experts": (True,), "expert_parallel": (True,), "tensor_parallel": (True,)},),
     only_if="the experts have biases, are built without initialization, or use Transformer Engine's grouped layers",
     probe=_probe,

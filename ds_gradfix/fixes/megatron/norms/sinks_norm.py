@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....registry import NotNeeded, Patch, Target
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from ..distributed import before_ddp, expect_ddp
 from .shards import count_in_norm
 
@@ -38,7 +38,6 @@ PATCH = Patch(
     affected=">=0.15,<0.21.0",
     silent=True,
     changes_numbers="the gradient norm now counts the attention sinks of every tensor-parallel rank",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/7452",),
     configs=({"attention_sinks": (True,), "tensor_parallel": (True,)},),
     probe=_probe,
     handlers=(before_ddp(_mark_sinks),),

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ....registry import NotNeeded, Patch, Target
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from ..distributed import before_ddp, expect_ddp
 from .shards import count_in_norm
 
@@ -47,7 +47,6 @@ PATCH = Patch(
     affected="<0.18.0",
     silent=True,
     changes_numbers="the gradient norm now counts every tensor-parallel shard, so clipping sets in earlier",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4084",),
     configs=({"initializes": (False,), "tensor_parallel": (True,)},),
     probe=_probe,
     handlers=(before_ddp(_mark_shards),),

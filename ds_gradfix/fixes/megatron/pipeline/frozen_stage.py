@@ -34,7 +34,6 @@ PATCH = Patch(
     id="megatron-frozen-stage",
     fault="backward crashes on a pipeline stage whose output needs no gradient",
     affected="<0.12.0",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1314",),
     # Without these, the crash would become an untrained stage or a hang.
     requires=("megatron-frozen-recompute", "megatron-missing-gradient"),
     configs=({"pipeline_stages": (2, 3)},),

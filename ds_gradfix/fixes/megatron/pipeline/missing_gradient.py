@@ -35,7 +35,6 @@ def _always_answer(original: Original, input_tensor: Any, *args: Any, **kwargs: 
 PATCH = Patch(
     id="megatron-missing-gradient",
     fault="a pipeline hangs when a stage's input gets no gradient",
-    affected="",
     requires=("megatron-frozen-recompute",),
     configs=({"pipeline_stages": (2, 3)},),
     only_if="in some micro-batch a stage detaches or ignores its input, or the loss is a constant",

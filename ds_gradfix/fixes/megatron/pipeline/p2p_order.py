@@ -85,7 +85,6 @@ PATCH = Patch(
     affected="<0.20.1",
     silent=True,
     changes_numbers="two interleaved stages with batch_p2p_comm no longer swap activations and gradients",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1450", "https://github.com/NVIDIA/Megatron-LM/issues/5271"),
     configs=({"pipeline_stages": (2,), "interleaved": (True,), "overlap_p2p": (False,)},),
     only_if="two pipeline stages are interleaved, with batch_p2p_comm or variable_seq_lengths",
     probe=_probe,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch, Unrecognised
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .. import seams
 
 
@@ -39,8 +39,6 @@ PATCH = Patch(
     fault="an interleaved stage frees its output during the send, and the next stage can receive garbage",
     affected="<0.18.0",
     silent=True,
-    changes_numbers="with overlap_p2p_comm and deallocate_pipeline_outputs, no stage receives freed memory",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/4047",),
     configs=({"interleaved": (True,), "overlap_p2p": (True,)},),
     probe=_probe,
     handlers=(Handler(seams.COMMUNICATE, _send_an_alias), Handler(seams.COMMUNICATOR_COMMUNICATE, _send_an_alias)),

@@ -52,7 +52,6 @@ def _send_contiguous(original: Original, **options: Any) -> Any:
 PATCH = Patch(
     id="megatron-view-output",
     fault="deallocate_pipeline_outputs crashes on a stage output that is a view, and garbles one that is its input",
-    affected="",
     silent=True,
     changes_numbers="a stage that returns its own input now sends back the whole gradient",
     configs=({"pipeline_stages": (2, 3)},),

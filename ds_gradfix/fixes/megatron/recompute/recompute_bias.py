@@ -34,7 +34,6 @@ def _checkpoint(original: Original, function: Callable[..., Any], *args: Any, **
 PATCH = Patch(
     id="megatron-recompute-bias",
     fault="backward never ends when a recomputed MLP has a bias",
-    affected="",
     configs=({"recomputes_mlp": (True,), "linear_bias": (True,)},),
     only_if="the MLP returns its bias as a parameter, as Megatron-Core's own layers do",
     probe=_probe,

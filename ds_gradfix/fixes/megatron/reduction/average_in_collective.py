@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from ....registry import Handler, NotNeeded, Original, Patch
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .. import seams
 from ..distributed import expect_ddp
 from ..experts import expert_shards

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....registry import Patch
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from ..distributed import before_ddp
 from ..experts import expect_expert_groups, expert_shards, in_expert_groups
 

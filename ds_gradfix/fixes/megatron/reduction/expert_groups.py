@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
-from ....views.megatron_model import ModelConfig
+from ....views.megatron import ModelConfig
 from .. import seams
 from ..distributed import before_ddp
 from ..experts import expect_expert_groups, expert_shards, in_expert_groups
@@ -46,7 +46,6 @@ PATCH = Patch(
     affected=">=0.10,<0.19.0",
     silent=True,
     changes_numbers="the experts' gradients are now summed among the ranks that hold the same shard",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5916",),
     # The finalizer and the norm would go on treating these parameters as dense ones.
     requires=("megatron-expert-bias-sum", "megatron-expert-norm"),
     configs=({"experts_split_otherwise": (True,), "expert_parallel": (False,)},),

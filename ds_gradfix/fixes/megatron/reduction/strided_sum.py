@@ -38,7 +38,6 @@ PATCH = Patch(
     affected="<0.19.0",
     silent=True,
     changes_numbers="a tensor that is not contiguous is now summed over the tensor-parallel ranks",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/pull/5338",),
     configs=({"tensor_parallel": (True,)}, {"experts_split_otherwise": (True,)}),
     only_if="a layer of your own transposes or slices a tensor at the edge of a tensor-parallel region",
     probe=_probe,

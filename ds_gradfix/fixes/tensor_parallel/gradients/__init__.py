@@ -24,10 +24,8 @@ def _post_if_started(edits: Edits) -> None:
 PATCH = Patch(
     id="tensor-parallel-gradients",
     fault="with distributed=True the collectives have no backward, so gradients are missing or wrong",
-    affected="",
     silent=True,
     changes_numbers="layers of a distributed shard that got no gradient, or a partial one, now get the whole of it",
-    upstream=("https://github.com/BlackSamorez/tensor_parallel/issues/115",),
     only_if="the model is trained with distributed=True, the default once torch.distributed is initialised",
     probe=_probe,
     protocol=3,

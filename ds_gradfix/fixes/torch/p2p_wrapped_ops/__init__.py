@@ -24,8 +24,6 @@ def _describes_itself() -> bool:
 PATCH = Patch(
     id="torch-p2p-wrapped-ops",
     fault="P2POp rejects isend and irecv once a profiler has wrapped them",
-    affected="",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/209",),
     only_if="a profiler or tracer wraps torch.distributed.isend or irecv",
     probe=_probe,
     handlers=(

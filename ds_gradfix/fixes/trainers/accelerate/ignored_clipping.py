@@ -55,7 +55,6 @@ def _compare_with_config(original: Original, accelerator: Accelerator, *args: An
 PATCH = Patch(
     id="accelerate-ignored-clipping",
     fault="accelerator.clip_grad_norm_ and max_grad_norm do nothing under DeepSpeed, which clips as its config says",
-    affected="",
     silent=True,
     mends=False,
     only_if="the script asks accelerate for other clipping than gradient_clipping gives",

@@ -53,7 +53,6 @@ def _install(edits: Edits) -> None:
 PATCH = Patch(
     id="transformers-ignored-optimizer",
     fault="under DeepSpeed the Trainer drops the optimizer that it was given, and builds another",
-    affected="",
     silent=True,
     mends=False,
     only_if="the script passes `optimizers` to a Trainer",

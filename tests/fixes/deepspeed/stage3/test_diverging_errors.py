@@ -147,7 +147,7 @@ def test_a_wait_that_cannot_serve_is_named_within_the_jobs_timeout(tmp_path):
         except ds_gradfix.PeerError as error:
             raise RuntimeError(f"{log.buffer[0].getMessage()} / {error}") from None
 
-    where = r"rank 0 gathers stem.weight, stem.bias; rank 1 waits in recv, called at test_zero\w+.py:\d+ in work"
+    where = r"rank 0 gathers stem.weight, stem.bias; rank 1 waits in recv, called at test_\w+.py:\d+ in work"
     with pytest.raises(RanksCrashed, match=rf"will wait up to 8 s.* / .*none can go on: {where}"):
         on_two_ranks(work, idle_limit=None)
 

@@ -20,7 +20,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="engine-written-weights",
     fault="the next step undoes weights that the script loads or writes after initialize",
-    affected="",
     silent=True,
     changes_numbers="training goes on from the weights that the script wrote, and not from the optimizer's older copy",
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}),

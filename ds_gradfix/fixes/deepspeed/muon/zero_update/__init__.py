@@ -27,10 +27,6 @@ PATCH = Patch(
     affected=">=0.17.6",
     silent=True,
     changes_numbers="Muon now orthogonalises each whole, clipped gradient once a step; its updates may be far larger",
-    upstream=tuple(
-        f"https://github.com/deepspeedai/DeepSpeed/{path}"
-        for path in ("issues/7776", "issues/7807", "pull/8435", "pull/8464", "pull/8526", "pull/8600")
-    ),
     configs=(
         {"optimizer": ("muon",), "zero_stage": (1, 2, 3)},
         {"optimizer": ("muon",), "precision": ("bf16",), "fp32_sums": (True,)},

@@ -42,14 +42,9 @@ def _probe() -> None:
 PATCH = Patch(
     id="pipeline-boundary",
     fault="masks, position ids, unused outputs and frozen stages crash a pipeline; some tensors get wrong gradients",
-    affected="",
     silent=True,
     changes_numbers="only if a complex tensor, a tensor-parallel shard, or an integer tensor before a float one, "
     "crosses between stages",
-    upstream=tuple(
-        f"https://github.com/deepspeedai/DeepSpeed/issues/{number}"
-        for number in (7270, 3302, 3895, 688, 4777, 5696, 5518)
-    ),
     configs=({"zero_stage": (0, 1)},),
     only_if="a PipelineModule passes anything but differentiable floats of fixed shape between stages",
     protocol=PROTOCOL,

@@ -11,10 +11,7 @@ _blocks = lazy_module(f"{__name__}.blocks")
 PATCH = Patch(
     id="pipeline-checkpoint",
     fault="reentrant checkpointing drops the gradients of layers fed by integer, frozen, nested or complex values",
-    affected="",
     silent=True,
-    changes_numbers="only if checkpointed layers went untrained, such as an embedding, which now train",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/4274",),
     configs=({"zero_stage": (0, 1)},),
     only_if="a PipelineModule uses activation checkpointing",
     probe=lambda: seams.MODULE_FORWARD.expect(uses=["activation_checkpoint_func", "activation_checkpoint_interval"]),

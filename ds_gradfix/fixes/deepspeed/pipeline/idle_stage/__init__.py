@@ -18,8 +18,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="pipeline-idle-stage",
     fault="a stage with nothing to train crashes or hangs under ZeRO-1, fp16 and bf16",
-    affected="",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/5071",),
     configs=({"zero_stage": (1,)}, {"zero_stage": (0,), "precision": ("fp16", "bf16")}),
     only_if="a stage of a PipelineModule has no trainable parameter in one of the optimizer's groups",
     protocol=1,

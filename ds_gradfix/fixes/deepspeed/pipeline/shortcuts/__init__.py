@@ -22,7 +22,6 @@ def _is_the_only_replica(engine: PipelineEngine) -> bool:
 PATCH = Patch(
     id="pipeline-shortcuts",
     fault="a pipeline all-reduces the gradients of a lone replica, rebuilds its schedule, and keeps what it has sent",
-    affected="",
     mends=False,
     configs=({"zero_stage": (0, 1)},),
     only_if="the model is a PipelineModule",

@@ -47,9 +47,7 @@ def _let_orders_differ(edits: Edits) -> None:
 PATCH = Patch(
     id="zero-stage3-diverging-ranks",
     fault="ZeRO-3 cannot train when ranks run different modules, as with text-only batches or idle experts",
-    affected="",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7170",),
     requires=("zero-stage3-sums",),
     replaces=("zero-stage3-lockstep",),
     default=False,

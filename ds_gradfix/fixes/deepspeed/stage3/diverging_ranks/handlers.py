@@ -14,8 +14,15 @@ from .....peers.job import ranks_of
 from .....registry import Original
 from .....views.engine import Engine
 from .....views.parameter import Param
-from .....views.stage3 import bucket_to_reduce
-from .....views.stage3_traffic import Fetcher, Reducer, bucket_keys, empty_bucket, send_bucket, set_boundary
+from .....views.stage3 import (
+    Coordinator,
+    Stage3,
+    bucket_keys,
+    bucket_to_reduce,
+    empty_bucket,
+    send_bucket,
+    set_boundary,
+)
 from .....views.wrappers import as_stage3
 from .....views.zero import replicas_of
 from ...engine.lifetime import confirm_peers
@@ -31,7 +38,7 @@ def join_team(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> 
     if engine.zero_optimization_stage() != 3 or dist.get_world_size(engine.seq_data_parallel_group) == 1:
         return
     refuse_unsupported(engine)
-    optimizer = cast("Reducer | None", as_stage3(engine.optimizer))
+    optimizer = as_stage3(engine.optimizer)
     confirm_peers(engine, () if optimizer is None else ranks_of(None))  # an optimizer is built with barriers
     start_team(torch.device(engine.device)).add(engine.module, optimizer)
 
@@ -46,7 +53,7 @@ class _Arrived:
         self._param.ds_status = ZeroParamStatus.AVAILABLE
 
 
-def _hand_to(coordinator: Fetcher, param: Param) -> None:
+def _hand_to(coordinator: Coordinator, param: Param) -> None:
     param.ds_status = ZeroParamStatus.INFLIGHT
     coordinator._PartitionedParameterCoordinator__inflight_param_registry[param] = _Arrived(param)
     coordinator._PartitionedParameterCoordinator__n_available_params += param.ds_numel
@@ -61,7 +68,7 @@ def _fetch(team: Team, kind: Kind, params: Sequence[Param], receive: Receive, de
         team.wait_for(Intent(Kind.SCRIPT_COLLECTIVE, ids, detail="a gather, outside the patch's engines, of"))
 
 
-def gather_for_modules(original: Original, coordinator: Fetcher, params: Collection[Param], forward: bool) -> Any:
+def gather_for_modules(original: Original, coordinator: Coordinator, params: Collection[Param], forward: bool) -> Any:
     if (team := free_team()) is None:
         return original(coordinator, params, forward)
     kind = Kind.FORWARD_GATHER if forward else Kind.BACKWARD_GATHER
@@ -81,18 +88,18 @@ def gather_directly(
         return original(init, param_list, async_op, *args, **kwargs)
 
 
-def _team_of(optimizer: Reducer) -> Team | None:
+def _team_of(optimizer: Stage3) -> Team | None:
     team = free_team()
     return team if team is not None and optimizer in team.sums else None
 
 
-def _refuse_if_unknown(optimizer: Reducer) -> None:
+def _refuse_if_unknown(optimizer: Stage3) -> None:
     team = current_team()
     if (team is None or optimizer not in team.sums) and replicas_of(optimizer) > 1:
         raise GradfixError(f"{PATCH.id} must be on before deepspeed.initialize builds a ZeRO-3 optimizer")
 
 
-def reduce_bucket(original: Original, optimizer: Reducer, *key: Any, **kwargs: Any) -> Any:
+def reduce_bucket(original: Original, optimizer: Stage3, *key: Any, **kwargs: Any) -> Any:
     ids = [param.ds_id for param in bucket_to_reduce(optimizer, key)]
     if not ids:
         return original(optimizer, *key, **kwargs)
@@ -109,7 +116,7 @@ def reduce_bucket(original: Original, optimizer: Reducer, *key: Any, **kwargs: A
         return original(optimizer, *key, **kwargs)
 
 
-def end_pass(original: Original, optimizer: Reducer) -> Any:
+def end_pass(original: Original, optimizer: Stage3) -> Any:
     """A rank stays in its pass, where DeepSpeed knows how to add to the sums, until its peers' gradients are in."""
     if (team := _team_of(optimizer)) is not None:
         for key in bucket_keys(optimizer):
@@ -120,7 +127,7 @@ def end_pass(original: Original, optimizer: Reducer) -> Any:
     return original(optimizer)
 
 
-def note_clear(original: Original, optimizer: Reducer, *args: Any, **kwargs: Any) -> Any:
+def note_clear(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
     """No round, since one rank alone may well clear sums that hold nothing."""
     if (team := _team_of(optimizer)) is not None:
         team.sums[optimizer].note_clear()
@@ -129,14 +136,14 @@ def note_clear(original: Original, optimizer: Reducer, *args: Any, **kwargs: Any
 
 def discard_together(engine: Engine) -> None:
     """Wait for the peers, which may still be sending the pass that is dropped."""
-    optimizer = cast(Reducer, engine.optimizer)
+    optimizer = cast(Stage3, engine.optimizer)
     if (team := _team_of(optimizer)) is not None:
         with team.turn():
             team.wait_for(Intent(Kind.CLEAR))
         team.sums[optimizer].note_clear()
 
 
-def step_together(original: Original, optimizer: Reducer, *args: Any, **kwargs: Any) -> Any:
+def step_together(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any) -> Any:
     if (team := _team_of(optimizer)) is None:
         return original(optimizer, *args, **kwargs)
     sums = team.sums[optimizer]
@@ -148,7 +155,7 @@ def step_together(original: Original, optimizer: Reducer, *args: Any, **kwargs: 
         return original(optimizer, *args, **kwargs)
 
 
-def _end_served_pass(optimizer: Reducer, sums: SumHistory) -> None:
+def _end_served_pass(optimizer: Stage3, sums: SumHistory) -> None:
     """For a rank that has run fewer backward passes than a peer, or none. The end of a pass makes the sums ready."""
     if not sums.has_served_since_pass:
         return
@@ -159,7 +166,7 @@ def _end_served_pass(optimizer: Reducer, sums: SumHistory) -> None:
     optimizer.independent_gradient_partition_epilogue()
 
 
-def read_together(original: Original, optimizer: Reducer, param: Param) -> Any:
+def read_together(original: Original, optimizer: Stage3, param: Param) -> Any:
     """Wait for the peers, since one that runs more backward passes must add them before the gradient is read."""
     if (team := _team_of(optimizer)) is not None:
         with team.turn():

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from .....registry import Original
-from .....views.stage3_traffic import Fetcher
+from .....views.stage3 import Coordinator
 from .team import free_team
 
-_coordinators: weakref.WeakSet[Fetcher] = weakref.WeakSet()
+_coordinators: weakref.WeakSet[Coordinator] = weakref.WeakSet()
 
 
-def start_pass(original: Original, coordinator: Fetcher) -> Any:
+def start_pass(original: Original, coordinator: Coordinator) -> Any:
     if (team := free_team()) is not None:
         team.callers.count_pass()
         _coordinators.add(coordinator)

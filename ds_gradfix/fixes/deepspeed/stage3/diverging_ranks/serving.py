@@ -9,7 +9,7 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 
 from .....views.parameter import Param, gradient_of
-from .....views.stage3_traffic import Reducer, average_and_scatter
+from .....views.stage3 import Stage3, average_and_scatter
 
 
 def gather(params: Sequence[Param], wanted: Collection[int]) -> list[Param]:
@@ -38,7 +38,7 @@ class _WithGradient:
         return getattr(self._param, name)
 
 
-def reduce(optimizer: Reducer, params: Sequence[Param], dtype: torch.dtype, own: Collection[int]) -> None:
+def reduce(optimizer: Stage3, params: Sequence[Param], dtype: torch.dtype, own: Collection[int]) -> None:
     """Add to every rank's sums. This rank gives its gradients of `own`, and zeros for the others."""
     accelerator, stream = get_accelerator(), optimizer.reduce_and_partition_stream
     like = torch.empty(0, device=accelerator.current_device_name()).to(dtype)

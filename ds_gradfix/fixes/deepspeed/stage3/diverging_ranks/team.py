@@ -20,7 +20,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from .....errors import PeerError
 from .....peers.job import PerDefaultGroup
 from .....views.parameter import Model, Param
-from .....views.stage3_traffic import Reducer
+from .....views.stage3 import Stage3
 from . import PATCH, serving
 from .callers import Callers
 from .channel import Channel
@@ -43,7 +43,7 @@ class Team:
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.params: weakref.WeakValueDictionary[int, Param] = weakref.WeakValueDictionary()
-        self.sums: weakref.WeakKeyDictionary[Reducer, SumHistory] = weakref.WeakKeyDictionary()
+        self.sums: weakref.WeakKeyDictionary[Stage3, SumHistory] = weakref.WeakKeyDictionary()
         self.callers, self.subgroup_calls = Callers(), SubgroupCalls()
         names: dict[int, str] = {}
         self._names, self._engines = names, 0
@@ -51,7 +51,7 @@ class Team:
         self._lock, self._process = threading.RLock(), os.getpid()
         atexit.register(_leave_at_exit, weakref.ref(self))
 
-    def add(self, model: Model, optimizer: Reducer | None) -> None:
+    def add(self, model: Model, optimizer: Stage3 | None) -> None:
         """All ranks build their engines in the same order."""
         self._engines += 1
         suffix = f" of engine {self._engines}" if self._engines > 1 else ""

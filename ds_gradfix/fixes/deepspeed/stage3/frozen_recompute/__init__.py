@@ -28,11 +28,6 @@ def _counts_inputs_across_forwards() -> bool:
 PATCH = Patch(
     id="zero-stage3-frozen-recompute",
     fault="with ZeRO-3, a frozen weight inside a non-reentrant checkpoint raises CheckpointError, as with LoRA",
-    affected="",
-    upstream=(
-        "https://github.com/huggingface/transformers/issues/47254",
-        "https://github.com/deepspeedai/DeepSpeed/pull/8148",
-    ),
     only_with=((TORCH, ">=2.1"),),
     configs=({"zero_stage": (3,)},),
     only_if="a checkpoint with use_reentrant=False holds a frozen weight; from 0.19.3, only if it recomputes past its "

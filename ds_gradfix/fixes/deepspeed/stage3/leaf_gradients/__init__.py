@@ -33,7 +33,6 @@ def _only_counts_hooks() -> bool:
 PATCH = Patch(
     id="zero-stage3-leaf-gradients",
     fault="a ZeRO-3 leaf module that returns a dict, or is never called, is not trained",
-    affected="",
     silent=True,
     changes_numbers="a ZeRO-3 leaf module is trained whose gradients were never reduced",
     # A leaf may be reduced twice in a pass, and without the hook by which DeepSpeed counts its way to a pass's end.

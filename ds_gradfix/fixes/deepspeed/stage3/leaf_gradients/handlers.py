@@ -44,7 +44,7 @@ def forget_the_trace(original: Original, module: torch.nn.Module, parameter: tor
     """An uncalled leaf's weights are gathered as `module` reads them. A first read outdates the recorded order."""
     optimizer = (_OPTIMIZER.get(getattr(parameter, "ds_z3_leaf_module", None)) or (lambda: None))()
     if optimizer is not None and id(parameter) not in getattr(module, "_external_params", ()):
-        coordinator: Any = coordinator_of(optimizer)
+        coordinator = coordinator_of(optimizer)
         if coordinator.is_complete_trace():
             PATCH.acted()
             coordinator._invalidate_trace()

@@ -18,9 +18,7 @@ def _probe() -> None:
 PATCH = Patch(
     id="zero-stage3-lockstep",
     fault="ZeRO-3 ranks that run different modules hang, or mix the shards of different parameters",
-    affected="",
     silent=True,
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/7170",),
     configs=({"zero_stage": (3,)},),
     only_if="the modules that run depend on the data; the patch then gives an error. To train such a job, "
     "enable zero-stage3-diverging-ranks",

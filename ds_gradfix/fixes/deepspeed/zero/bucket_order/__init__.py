@@ -33,13 +33,8 @@ def _has_an_order(engine: Engine) -> bool:
 PATCH = Patch(
     id="zero-bucket-order",
     fault="ZeRO-1/2 ranks that use different parameters, or another order, sum unrelated gradients or hang",
-    affected="",
     silent=True,
     changes_numbers="ZeRO-1/2 ranks that use different parameters, or another order, no longer mix up their gradients",
-    upstream=(
-        "https://github.com/deepspeedai/DeepSpeed/issues/2343",
-        "https://github.com/deepspeedai/DeepSpeed/issues/5397",
-    ),
     configs=({"zero_stage": (1, 2)},),
     only_if="the parameters that get a gradient, or their order, depend on the data",
     protocol=4,

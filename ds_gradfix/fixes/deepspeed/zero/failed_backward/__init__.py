@@ -19,7 +19,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="zero-failed-backward",
     fault="after a backward pass that raised, or that another engine ran, the next one crashes on ZeRO's buckets",
-    affected="",
     requires=("zero-stage3-sums",),  # or the next pass would overwrite what the failed one has added
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="the script catches an error in backward, such as running out of memory, or trains a GAN",

@@ -18,8 +18,6 @@ def _reduces_in_mid_pass(optimizer: Zero) -> bool:
 PATCH = Patch(
     id="zero-gradient-twice",
     fault='ZeRO-2 raises "Gradient computed twice" for a parameter that two reentrant checkpoints use',
-    affected="",
-    upstream=("https://github.com/deepspeedai/DeepSpeed/issues/988",),
     requires=("zero-bucket-order", "zero-many-backwards", "zero-failed-backward"),
     configs=({"zero_stage": (2,)},),
     only_if="a parameter is used inside a reentrant checkpoint and also in another, or outside it",

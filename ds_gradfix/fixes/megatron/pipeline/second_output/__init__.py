@@ -19,7 +19,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="megatron-second-output",
     fault="a pipeline stage that sends several tensors drops the gradients of all but the first",
-    affected="",
     silent=True,
     changes_numbers="a stage that sends several tensors now uses the gradient of each",
     configs=({"pipeline_stages": (2, 3)},),

@@ -17,7 +17,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="megatron-tied-disagreement",
     fault="a tied embedding that is frozen on one pipeline stage only hangs the job",
-    affected="",
     configs=(
         {"pipeline_stages": (2, 3), "tied_embedding": (True,)},
         {"pipeline_stages": (2, 3), "multi_token": (True,)},

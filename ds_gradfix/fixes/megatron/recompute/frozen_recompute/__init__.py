@@ -18,7 +18,6 @@ def _probe() -> None:
 PATCH = Patch(
     id="megatron-frozen-recompute",
     fault="behind a frozen embedding, recomputed layers get no gradient",
-    affected="",
     silent=True,
     changes_numbers="recomputed layers behind a frozen embedding now train; before, they got no gradient",
     configs=({"recompute": ("full", "selective")},),

@@ -30,8 +30,6 @@ PATCH = Patch(
     fault="overlap_param_gather asserts, or gathers the wrong buckets, when ranks or steps run different modules",
     affected=">=0.9",
     silent=True,
-    changes_numbers="with overlap_param_gather, ranks that run different modules no longer mix up their weights",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/950", "https://github.com/NVIDIA/Megatron-LM/issues/1292"),
     requires=("megatron-overlap-unused",),  # or the same job goes on to mix up its reductions
     configs=({"overlap_param_gather": (True,)},),
     only_if="a step or a rank skips some modules, or runs them in another order",

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .....views.cuda import is_capturing
-from .....views.megatron import process_groups_of
-from .....views.megatron_model import GatheredGroup
+from .....views.megatron import GatheredGroup, process_groups_of
 from ...peers import confirm_peers
 
 _NEVER = 2**31 - 1

@@ -8,8 +8,7 @@ import torch
 
 from .....errors import GradfixError
 from .....registry import Field, Original
-from .....views.megatron import bucket_groups_by_kind
-from .....views.megatron_model import GatheredGroup
+from .....views.megatron import GatheredGroup, bucket_groups_by_kind
 from . import PATCH
 from .gathers import Gathers, is_pending
 

@@ -31,7 +31,6 @@ PATCH = Patch(
     affected=">=0.4",
     silent=True,
     changes_numbers="with overlap_grad_reduce, ranks that use different parameters no longer mix up their buckets",
-    upstream=("https://github.com/NVIDIA/Megatron-LM/issues/1150",),
     configs=({"overlap_grad_reduce": (True,)},),
     only_if="overlap_grad_reduce is on, and a step or a rank skips some parameters or uses them in another order",
     probe=_probe,
