@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from ds_gradfix.activation import REGISTRY
 from ds_gradfix.fixes import MEGATRON, NEURON
 from ds_gradfix.registry import Framework, Patch
 from ds_gradfix.verify.fixture import Fixture, fixtures_of
@@ -28,7 +29,11 @@ def releases(affected: str) -> str:
     return f"`{cell(affected)}`" if affected else "all"
 
 
+@functools.cache
 def _our_modules() -> list[tuple[Path, dict]]:
+    for framework in REGISTRY.frameworks:  # which imports the patches and the fixtures
+        REGISTRY.patches(framework)
+        fixtures_of(framework)
     modules = [module for name, module in sorted(sys.modules.items()) if name.startswith("ds_gradfix.")]
     return [(Path(module.__file__).resolve(), vars(module)) for module in modules]
 
@@ -54,7 +59,8 @@ def _test_sources() -> dict[Path, str]:
 def area_tests(patch: Patch) -> Path:
     """The folder of the tests that mirrors the patch's, or else the file that runs its fixtures."""
     mirror = ROOT / "tests" / code_of(patch).relative_to(ROOT / "ds_gradfix")
-    folder = next(each for each in mirror.parents if any(path.parent == each for path in _test_sources()))
+    folders = {path.parent for path in _test_sources()}
+    folder = next(each for each in mirror.parents if each in folders)
     return RUNS_EVERY_FIXTURE if folder == RUNS_EVERY_FIXTURE.parent else folder
 
 
