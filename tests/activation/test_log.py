@@ -30,7 +30,7 @@ def logged(work):
 
 def test_a_framework_is_quiet_until_the_job_uses_it(toy, caplog):
     stock = toy.Engine.static
-    Announcer(registry_of(patch(), times_ten(affected="<1"))).follow_selection()
+    Announcer(registry_of(patch(), times_ten(affected=">=2"))).follow_selection()
     assert not caplog.messages
     assert [toy.Engine.static(), toy.Engine.static()] == ["stock"] * 2
     (line,) = caplog.messages
@@ -39,7 +39,7 @@ def test_a_framework_is_quiet_until_the_job_uses_it(toy, caplog):
 
 
 def test_each_needed_patch_that_is_off_gets_a_line(toy, caplog):
-    registry = registry_of(patch(), times_ten(requires=("plus-one",)), patch("unneeded", "<1"))
+    registry = registry_of(patch(), times_ten(requires=("plus-one",)), patch("unneeded", ">=2"))
     announcer = Announcer(registry)
     announcer.follow_selection()
     toy.Engine.static()

@@ -156,7 +156,9 @@ def refresh(engine):
 
 
 def test_a_checkpoint_that_holds_two_models_is_refused_when_training_resumes():
-    verdict = assert_runs(resumed_after_a_write, refusal="the checkpoint holds other values for first")
+    verdict = assert_runs(
+        resumed_after_a_write, refusal="the checkpoint holds other values for "
+    )  # each rank names its own
     assert verdict.result == "refused" and "refresh_fp32_params" in verdict.detail
 
 
