@@ -18,17 +18,17 @@ def watch_megatron() -> None:
 
 
 def _engine_built(_: None, engine: Any, *args: Any, **kwargs: Any) -> None:
-    _automatic().follow_variable(engine)
+    _checks().engine_built(engine)
 
 
 def _optimizer_built(optimizer: Any, config: Any = None, model_chunks: Any = None, *args: Any, **kwargs: Any) -> None:
-    _automatic().follow_variable(model_chunks, optimizer)
+    _checks().optimizer_built(model_chunks, optimizer)
 
 
-def _automatic() -> Any:
+def _checks() -> Any:
     """A check must judge the job as it is. So if nothing has loaded ds_gradfix by now, the patches stay off."""
     _ds_gradfix_boot.loaded_to_check = "ds_gradfix" not in sys.modules
-    return _ds_gradfix_boot.load("ds_gradfix.checking.automatic")
+    return _ds_gradfix_boot.load("ds_gradfix.activation").CHECKS
 
 
 def _after(owner: Any, name: str, then: Callable[..., None]) -> None:

@@ -61,7 +61,8 @@ def join() -> None:
         return
     membership = Membership(folder)
     order = membership.order
-    overrides.update(DS_GRADFIX=str(int(order["patched"])), DS_GRADFIX_CHECK=f"steps={order['steps']},raise=0")
+    options = [f"steps={order['steps']}", "raise=0", *(f"accept={kind}" for kind in order["accept"])]
+    overrides.update(DS_GRADFIX=str(int(order["patched"])), DS_GRADFIX_CHECK=",".join(options))
     sys.excepthook = functools.partial(membership.post_error, sys.excepthook)
     when_imported("torch", functools.partial(_follow_training, membership))
     if folder == TRIAL_FOLDER_IN_VIEW:

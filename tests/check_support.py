@@ -10,7 +10,10 @@ import torch
 from support import require
 from torch.utils._pytree import tree_flatten
 
+from ds_gradfix import activation
+from ds_gradfix.checking import session
 from ds_gradfix.fixes import DEEPSPEED, MEGATRON
+from ds_gradfix.verify.trial import on_ranks
 
 _MODULES = {
     DEEPSPEED.name: ("ds_gradfix.checking.deepspeed",),
@@ -21,7 +24,7 @@ _MODULES = {
 def require_check(framework):
     """Also loads what each forked rank would otherwise import for itself."""
     require(framework)
-    for module in ("ds_gradfix.checking.start", *_MODULES[framework.name]):
+    for module in ("ds_gradfix.checking.start", *_MODULES.get(framework.name, ())):
         importlib.import_module(module)
     gc.freeze()
 
@@ -52,3 +55,50 @@ def live_graph_nodes():
 
     torch.nn.modules.module.register_module_forward_hook(tag)
     return count
+
+
+def verdicts_on(framework, fixture, plugin):
+    """What the default check logs in a fixture's run, on any rank. A run that ends in an error has its say first."""
+
+    def work(device):
+        log = check_log()
+        if framework is MEGATRON:
+            with_an_optimizer()
+        try:
+            list(fixture.run(device))
+        except Exception:
+            if not any("MISMATCH" in line for line in log()):
+                raise
+        session.tell_of_short_jobs()  # as the interpreter's exit would, which a forked rank skips
+        return log()
+
+    require_check(framework)
+    return [line for lines in on_ranks(framework, work, fixture.ranks, plugin._replace(checks=True)) for line in lines]
+
+
+def with_an_optimizer():
+    """Most of Megatron's fixtures compare gradients and take no step. This gives them steps that move no weight."""
+    from ds_gradfix.verify.fixtures.megatron import jobs
+
+    def run_schedule(chunks, *args, original=jobs.run_schedule, **kwargs):
+        from megatron.core import optimizer
+
+        if hasattr(chunks[0], "zero_grad_buffer") and not activation.CHECKS._members:
+            stand_in_for_cuda_types()
+            settings = optimizer.OptimizerConfig(lr=0.0, clip_grad=0.0, bf16=chunks[0].config.bf16)
+            stepper = optimizer.get_megatron_optimizer(settings, list(chunks))
+            for _ in range(3):
+                original(chunks, *args, **kwargs)
+                stepper.step()
+                stepper.zero_grad()
+                for chunk in chunks:
+                    chunk.zero_grad_buffer()
+        original(chunks, *args, **kwargs)
+
+    jobs.run_schedule = run_schedule
+
+
+def stand_in_for_cuda_types():
+    """The optimizers take only tensors that call themselves CUDA tensors."""
+    kind = torch.Tensor.type
+    torch.Tensor.type = lambda t, *a, **k: kind(t, *a, **k) if a or k else kind(t).replace("torch.", "torch.cuda.")

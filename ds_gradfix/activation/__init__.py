@@ -11,6 +11,7 @@ from ..fixes import DEEPSPEED, FRAMEWORKS
 from ..registry import PatchStatus, Registry, Selection, activity
 from . import settings
 from .announce import Announcer
+from .checks import Checks
 from .compiler import DYNAMO, keep_compiler_out
 
 REGISTRY = Registry(FRAMEWORKS, is_imported)
@@ -19,6 +20,9 @@ _announcer = Announcer(REGISTRY)
 
 def known_ids() -> list[str]:
     return [patch.id for _, patch in REGISTRY.all_patches()]
+
+
+CHECKS = Checks(REGISTRY, known_ids)
 
 
 def apply(*, enable: Collection[str] = (), disable: Collection[str] = (), strict: bool = False) -> None:
@@ -61,19 +65,13 @@ def follow_flag(flag: Mapping[str, Any]) -> None:
     wanted = settings.from_flag(flag, known_ids)
     if wanted is not None:
         _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
-        if wanted.audit:
-            from ..checking.automatic import audit_next_engine
-
-            audit_next_engine(lambda config: settings.from_config(config, known_ids).audit)
-        if wanted.check:
-            from ..checking.automatic import check_next_engine
-
-            check_next_engine(lambda config: settings.from_config(config, known_ids).check)
+    CHECKS.watch(is_asked_for=wanted is not None and bool(wanted.audit or wanted.check))
     _announcer.note_use(DEEPSPEED)
 
 
 def _select(selection: Selection) -> None:
     REGISTRY.select(selection)
+    CHECKS.watch()
     _announcer.follow_selection()
 
 

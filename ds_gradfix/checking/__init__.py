@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, Collection
 
 from .options import from_mapping
 
 if TYPE_CHECKING:
+    from .job import Job
     from .session import Check
+
+listeners: list[Callable[[Check, Job], None]] = []  # told of each new check; each gets a `Job` of its own
 
 
 def check(
-    model: Any, optimizer: Any = None, *, steps: int = 3, every: int | None = None, raise_on_mismatch: bool = False
+    model: Any,
+    optimizer: Any = None,
+    *,
+    steps: int = 3,
+    every: int | None = None,
+    raise_on_mismatch: bool = False,
+    accept: Collection[str] = (),
 ) -> Check:
     """Judge the next `steps` optimizer steps and, with `every`, one step in so many after those. Call it on all ranks.
 
     `model` is a DeepSpeed engine, or a rank's Megatron-Core chunks together with their `optimizer`. The check changes
-    no bit, and works with the patches on or off. If one is already running on `model`, that one is returned.
+    no bit, and works with the patches on or off. It replaces the default check; one that was asked for is returned.
     With `raise_on_mismatch`, all ranks raise `MismatchError`, before the wrong update where that is possible.
+    `accept` lists kinds of mismatch in the loss or the loop that the script means.
     """
-    options = from_mapping({"steps": steps, "every": every, "raise": raise_on_mismatch}, "check()")
+    options = from_mapping({"steps": steps, "every": every, "raise": raise_on_mismatch, "accept": accept}, "check()")
     from .start import start
 
     return start(model, optimizer, options)

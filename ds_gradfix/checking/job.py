@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Protocol
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Protocol
 
 if TYPE_CHECKING:
     import torch.distributed as dist
+    from torch import nn
 
     from ..registry import Edits
     from ..views.layout import Layout
@@ -26,6 +27,12 @@ class Job(Protocol):
 
     def stages(self) -> int: ...
 
+    def roots(self) -> Mapping[str, nn.Module]:
+        """By the prefix that their parameters' names get."""
+
+    def reader(self) -> nn.Module | None:
+        """The module that is given the data, if this rank has it."""
+
     def layout(self) -> Layout:
         """Raises `UnknownLayout`."""
 
@@ -38,10 +45,16 @@ class Job(Protocol):
     def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:
         """Book gradients as they are produced. Without `at_step_start`, the script may be in the middle of a step."""
 
-    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> ContextManager[None]:
+    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[bool], None]) -> ContextManager[None]:
         """Around one optimizer step: read what it consumes.
 
-        Calls `on_ready` before the update, if all ranks are sure to know their gradients at one point before it.
+        Calls `on_ready` before each part of the update that all ranks are sure to make, with whether it is the last.
         """
+
+    def runs_foreign_code(self) -> bool:
+        """Whether the script or another package has put code of its own in the framework's place."""
+
+    def lets_script_at_gradients(self) -> bool:
+        """Whether the script has hooks or settings with which it may change gradients on purpose."""
 
     def monitor(self, worst_error: float) -> None: ...

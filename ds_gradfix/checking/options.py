@@ -10,46 +10,60 @@ from ..errors import SettingsError
 from ..variables import WORDS, switch
 
 VARIABLE = "DS_GRADFIX_CHECK"
-_KEYS = ("steps", "every", "raise")
+# The kinds of mismatch that PyTorch would share, and that a script may therefore mean.
+MEAN_OF_MEANS, LOSS_FACTOR, LOOP_COUNT, RECOMPUTATION = "mean-of-means", "loss-factor", "loop-count", "recomputation"
+ACCEPTABLE = (MEAN_OF_MEANS, LOSS_FACTOR, LOOP_COUNT, RECOMPUTATION)
+_KEYS = ("steps", "every", "raise", "accept")
 
 
 class CheckOptions(NamedTuple):
     steps: int = 3
     every: int | None = None
-    raises: bool = False
+    raises: bool | None = None  # None: only if the job is certainly wrong
+    accept: tuple[str, ...] = ()
+
+
+OFF = CheckOptions(steps=0)
 
 
 def from_mapping(given: Mapping[str, Any], where: str) -> CheckOptions:
     for key, value in given.items():
         if key not in _KEYS:
-            raise SettingsError(f"unknown key {key!r} in {where}; the keys are 'steps', 'every' and 'raise'")
+            raise SettingsError(f"unknown key {key!r} in {where}; the keys are {', '.join(map(repr, _KEYS))}")
         if key == "raise":
             if not isinstance(value, bool):
                 raise SettingsError(f"'raise' of {where} must be true or false, not {value!r:.80}")
+        elif key == "accept":
+            if not isinstance(value, (list, tuple, set, frozenset)) or any(each not in ACCEPTABLE for each in value):
+                kinds = ", ".join(map(repr, ACCEPTABLE))
+                raise SettingsError(f"'accept' of {where} must be a list out of {kinds}, not {value!r:.80}")
         elif (type(value) is not int or value < 1) and (key, value) != ("every", None):
             raise SettingsError(f"{key!r} of {where} must be a positive integer, not {value!r:.80}")
-    return CheckOptions(given.get("steps", CheckOptions().steps), given.get("every"), given.get("raise", False))
+    accept = tuple(sorted(set(given.get("accept", ()))))
+    return CheckOptions(given.get("steps", CheckOptions().steps), given.get("every"), given.get("raise"), accept)
 
 
-def from_config(value: Any, where: str) -> CheckOptions | None:
+def from_config(value: Any, where: str) -> CheckOptions:
     """`value` is what stands after "check"."""
     if isinstance(value, bool):
-        return CheckOptions() if value else None
+        return CheckOptions() if value else OFF
     if not isinstance(value, Mapping):
         raise SettingsError(f"{where} must be true, false or an object, not the {type(value).__name__} {value!r:.80}")
     return from_mapping(value, where)
 
 
 def from_environment() -> CheckOptions | None:
-    """1, 0, a number of steps, or a list such as "steps=5,every=500,raise"."""
+    """1, 0, a number of steps, or a list such as "steps=5,every=500,raise,accept=loss-factor". None if it is unset."""
     text = variable(VARIABLE).strip().lower()
     if not WORDS.get(text, bool(text)):
-        return None
-    given: dict[str, Any] = {"raise": bool(switch("DS_GRADFIX_STRICT"))}
+        return OFF if text else None
+    given: dict[str, Any] = {"raise": True} if switch("DS_GRADFIX_STRICT") else {}
     for item in [] if text in WORDS else (f"steps={text}" if text.isdecimal() else text).replace(",", " ").split():
         key, has_value, value = item.partition("=")
         if key == "raise":
             given[key] = WORDS.get(value, value) if has_value else True
+        elif key == "accept":
+            given.setdefault(key, []).append(value)
         else:
             given[key] = int(value) if value.isdecimal() else value
     return from_mapping(given, VARIABLE)

@@ -10,6 +10,7 @@ from .audit.findings import Finding
 
 MATCH, MISMATCH, NOT_CHECKED = "match", "mismatch", "not checked"
 GRADIENT, WEIGHTS = "gradient", "weights"
+LOSS = "(the loss)"  # in the place of a parameter's name
 Key = Tuple[str, Optional[int]]  # a parameter's name and stage
 
 
@@ -20,7 +21,7 @@ class Mismatch(NamedTuple):
     error: float  # the norm of their difference, over the norm of what is right
     cause: str  # the likely one
     stage: int | None = None  # None without a pipeline
-    of: str = GRADIENT  # or WEIGHTS
+    of: str = GRADIENT  # or WEIGHTS, or one of `options.ACCEPTABLE`
 
 
 def is_a_factor(ratio: float, error: float) -> bool:
@@ -45,6 +46,11 @@ class Report:
     findings: list[Mismatch] = dataclasses.field(default_factory=list)
     audit_findings: list[Finding] = dataclasses.field(default_factory=list)
     worst_error: float = 0.0
+    tolerance: float = 0.0  # of one parameter; wider where its terms cancel
+    factor_tolerance: float = 0.0  # of a factor that all share
+    tokens_weigh_alike: bool = False  # in every step, a cross-entropy was seen to be the mean over all its tokens
+    loss_is_judged: bool = False  # and the loss had no other term
+    notes: list[str] = dataclasses.field(default_factory=list)  # what is odd, and no mismatch
     loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)  # of the last judged step
     not_covered: list[str] = dataclasses.field(default_factory=list)
     reason: str = "no optimizer step has been taken"  # why nothing was judged, or the check gave up

@@ -1,30 +1,46 @@
-"""Start a check on what the caller has, unless one is running on it."""
+"""Start a check on what the caller has, unless one that was asked for is running on it."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from torch import nn
 
 from ..errors import SettingsError
+from . import listeners
 from .audit.frameworks import is_engine, roots_of
+from .certainty import Standing
 from .job import Job
 from .options import CheckOptions
 from .session import Check
 
 _checks: weakref.WeakValueDictionary[int, Check] = weakref.WeakValueDictionary()  # a running one is held by its job
+_unasked: weakref.WeakSet[Check] = weakref.WeakSet()
 
 
-def start(model: Any, optimizer: Any, options: CheckOptions) -> Check:
-    job, key = job_of(model, optimizer), _key(model, optimizer)
-    check = _checks[key] = _checks[key] if is_running(model, optimizer) else Check(job, options)
+def start(
+    model: Any,
+    optimizer: Any,
+    options: CheckOptions,
+    standing: Callable[[], Standing] | None = None,
+    is_asked_for: bool = True,
+) -> Check:
+    job, check = job_of(model, optimizer), running_on(model, optimizer)
+    if check is not None and is_asked_for and check in _unasked:
+        check.make_way()
+    if check is None or check.finished:
+        check = _checks[_key(model, optimizer)] = Check(job, options, standing)
+        if not is_asked_for:
+            _unasked.add(check)
+        for listener in listeners:
+            listener(check, job_of(model, optimizer))
     return check
 
 
-def is_running(model: Any, optimizer: Any) -> bool:
+def running_on(model: Any, optimizer: Any) -> Check | None:
     check = _checks.get(_key(model, optimizer))
-    return check is not None and not check.finished
+    return None if check is None or check.finished else check
 
 
 def _key(model: Any, optimizer: Any) -> int:

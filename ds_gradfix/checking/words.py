@@ -8,6 +8,7 @@ import re
 from typing import Iterable, Sequence
 
 from .audit.findings import counted, listed
+from .options import ACCEPTABLE
 from .report import GRADIENT, MATCH, MISMATCH, Key, LossWeight, Mismatch, Report, is_a_factor
 
 _MOST_GROUPS = 4
@@ -22,16 +23,39 @@ def lines(report: Report) -> list[str]:
             said[0] += f" (and in {_numbered('step', later)})"
     elif report.verdict == MATCH:
         what = f"{counted(len(report.parameters), 'parameter')} in {_numbered('step', report.steps)}"
-        said = [f"match: {what}, largest error {report.worst_error:.1g}"]
+        said = [f"match: {what}, largest error {report.worst_error:.1g} ({_tolerance(report)}); {_loss(report)}"]
     else:
         return [f"not checked: {report.reason}"]
-    return [*said, *audit(report), *(f"not covered: {gap}" for gap in gaps(report))]
+    return [
+        *said,
+        *audit(report),
+        *(f"note: {note}" for note in report.notes),
+        *(f"not covered: {gap}" for gap in gaps(report)),
+    ]
+
+
+def _tolerance(report: Report) -> str:
+    is_finer = report.factor_tolerance < 0.75 * report.tolerance
+    return f"tolerance {report.tolerance:.2g}" + f", {report.factor_tolerance:.2g} for a shared factor" * is_finer
+
+
+def _loss(report: Report) -> str:
+    if report.loss_is_judged:
+        return "the loss is a mean over all tokens"
+    if report.tokens_weigh_alike:
+        return "the cross-entropy is a mean over all tokens, and the loss's other terms are not covered"
+    return "the loss itself is not covered"
+
+
+def kind_of(finding: Mismatch) -> str:
+    """The same in each step that has the fault. The cause of a fault in the loss has its size in it."""
+    return finding.of if finding.of in ACCEPTABLE else finding.cause
 
 
 def mismatch(findings: Sequence[Mismatch], report: Report) -> list[str]:
     """The lines for the findings of one step."""
     groups: list[list[Mismatch]] = []
-    for finding in findings:
+    for finding in (each for each in findings if each.of not in ACCEPTABLE):
         group = next((group for group in groups if _are_alike(group[0], finding)), None)
         groups.append([finding]) if group is None else group.append(finding)
     groups.sort(key=len, reverse=True)
@@ -40,7 +64,12 @@ def mismatch(findings: Sequence[Mismatch], report: Report) -> list[str]:
         said += [f"{_who(group, report)} {_what(group)}", f"  likely cause: {group[0].cause}"]
     if rest := sum(map(len, groups[_MOST_GROUPS:])):
         said.append(f"and {counted(rest, 'more parameter')}")
-    return said
+    return said + [f"{each.of}: {each.cause}" for each in findings if each.of in ACCEPTABLE] + _how_to_accept(findings)
+
+
+def _how_to_accept(findings: Sequence[Mismatch]) -> list[str]:
+    kinds = ",".join(f"accept={each.of}" for each in findings if each.of in ACCEPTABLE)
+    return [f"PyTorch would do the same. If it is meant, set DS_GRADFIX_CHECK={kinds}"] * bool(kinds)
 
 
 def audit(report: Report) -> list[str]:

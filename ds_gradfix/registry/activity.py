@@ -40,6 +40,10 @@ def count_change(patch_id: str, effect: str, on_every_rank: bool) -> None:
             log.say(f"{patch_id} changes results: {effect}")
 
 
+def changed_results() -> list[str]:
+    return sorted(_logged)
+
+
 def report() -> dict[str, int]:
     """The ids of the patches that have acted in this process, each with the number of times."""
     return dict(sorted(_counts.items()))

@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 
 
 class Plugin(NamedTuple):
-    """Which patches a run has."""
+    """Which patches a run has, and whether the default check."""
 
     on: bool = True
     disable: tuple[str, ...] = ()
+    checks: bool = False
 
 
 STOCK, PATCHED = Plugin(on=False), Plugin()
@@ -89,6 +90,7 @@ def _prepared(framework: Framework, work: Callable[[torch.device], Any], plugin:
     import torch
 
     device = torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
+    activation.CHECKS.by_default = plugin.checks
     if plugin.on:
         activation.apply(disable=plugin.disable)
     else:

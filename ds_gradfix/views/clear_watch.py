@@ -6,9 +6,10 @@ any module, or by hand. All but one go through `Parameter.grad`, so that is obse
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 import torch
 from torch.nn import Parameter
@@ -85,6 +86,19 @@ class ClearWatch:
         kept = ours.keys() - cleared
         doubtful = {ours[key]: f"{file}:{line}" for key, (file, line) in emptied.items() if key in kept}
         return Clears({ours[key] for key in cleared}, doubtful)
+
+
+@contextlib.contextmanager
+def plain_grad() -> Iterator[None]:
+    """While the compiler traces a function: it cannot trace the property."""
+    is_watched = vars(Parameter).get("grad") is _WATCHED_GRAD
+    if is_watched:
+        del Parameter.grad
+    try:
+        yield
+    finally:
+        if is_watched and _open:
+            Parameter.grad = _WATCHED_GRAD  # type: ignore[assignment]
 
 
 class _InnerZeroGrad:

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from audit_support import hook_count
-from check_support import check_log, live_graph_nodes, require_check
-from jobs.strategies import release_is
+from check_support import check_log, live_graph_nodes
+from checked_engines import ACCUMULATION, FP16, engine_for, loss_of, run, train, two_groups
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
@@ -18,45 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import _ds_gradfix_boot
 import ds_gradfix
 from ds_gradfix.checking.judging import causes, weights
-from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, WIDTH, Net, sgd, start_engine, weights_of, zero
-from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
-
-FP16 = {"fp16": {"enabled": True, "loss_scale": 64}}
-ACCUMULATION = 2
-
-
-def run(work, ranks=2, plugin=PATCHED, needs=">=0.16.8"):
-    """What `work` returns, which must be the same on all ranks."""
-    require_check(DEEPSPEED)
-    if not release_is(needs):
-        pytest.skip(f"needs deepspeed {needs} on the CPU")
-    first, *others = on_ranks(DEEPSPEED, lambda device: work(), ranks, plugin)
-    assert others == [first] * len(others)
-    return first
-
-
-def engine_for(config=None, model=Net, optimizer=sgd):
-    torch.manual_seed(0)
-    return start_engine(model(), {"gradient_accumulation_steps": ACCUMULATION, **(config or {})}, optimizer)
-
-
-def loss_of(engine, route="ab"):
-    seed = torch.Generator().manual_seed(1000 * dist.get_rank() + engine.micro_steps)
-    return engine(*torch.randn(2, 3, WIDTH, generator=seed).to(next(engine.parameters()).dtype), route)
-
-
-def train(engine, steps=3, route="ab", before_step=lambda: None):
-    for _ in range(steps * engine.gradient_accumulation_steps()):
-        engine.backward(loss_of(engine, route))
-        before_step()
-        engine.step()
-
-
-def two_groups(parameters):
-    first, *others = parameters
-    return torch.optim.AdamW([{"params": [first]}, {"params": others}], lr=0.1)
-
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, WIDTH, Net, sgd, weights_of, zero
+from ds_gradfix.verify.trial import STOCK, Plugin
 
 RIGHT_JOBS = {
     "zero0_clipped": ({"gradient_clipping": 0.01}, ""),
@@ -74,9 +37,9 @@ def test_a_right_job_matches_keeps_every_bit_and_is_left_as_it_was(name):
     config, needs = RIGHT_JOBS[name]
 
     def work():
-        plain, engine = (engine_for(config, optimizer=two_groups) for _ in range(2))
-        train(plain, 4)
-        before = hook_count(plain), torch.autograd.backward, type(engine).backward
+        train(plain := engine_for(config, optimizer=two_groups), 4)
+        before = hook_count(plain), torch.autograd.backward, type(plain).backward
+        engine = engine_for(config, optimizer=two_groups)
         check = ds_gradfix.check(engine)
         assert (check.verdict, check.reason) == ("not checked", "no optimizer step has been taken")
         train(engine, 4)
@@ -194,6 +157,83 @@ def test_the_smallest_error_that_the_docs_promise(config, error):
     assert run(lambda: [verdict(1 + error), verdict(1 + error / 3)]) == ["mismatch", "match"]
 
 
+def as_if_on(ranks):
+    from ds_gradfix.checking.judging import gradients
+
+    tolerance = gradients.tolerance
+    gradients.tolerance = lambda evidence, _: tolerance(evidence, ranks)
+
+
+@pytest.mark.parametrize("clipping", [0.0, 0.01])
+@pytest.mark.parametrize(("ranks", "when_right"), [(2, "match"), (256, "match"), (4096, "not checked")])
+def test_a_shared_factor_of_five_percent_is_seen_in_bf16_with_the_tolerance_of_any_number_of_ranks(
+    ranks, when_right, clipping
+):
+    def report(factor):
+        engine = engine_for({**zero(2), **BF16, "gradient_clipping": clipping})
+        engine.basic_optimizer.register_step_pre_hook(lambda inner, *_: scale_all(inner, factor))
+        check = ds_gradfix.check(engine)
+        train(engine)
+        return check.verdict, str(check)
+
+    def scale_all(optimizer, factor):
+        optimizer.param_groups[0]["params"][0].grad.mul_(factor)
+
+    right, small, large = run(lambda: as_if_on(ranks) or [report(factor) for factor in (1, 0.95, 1.05)])
+    assert (right[0], small[0], large[0]) == (when_right, "mismatch", "mismatch")
+    assert ("could be off by 50%" if ranks == 4096 else "(tolerance 0.") in right[1]
+
+
+class WritesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer, *weight):
+        ctx.x, ctx.layer, ctx.extra = x.detach(), layer, len(weight)
+        return x @ layer.weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, own = ctx.layer.weight, gradient.T @ ctx.x
+        weight.grad = own if weight.grad is None else weight.grad + own
+        return gradient @ weight, None, *[None] * ctx.extra
+
+
+@pytest.mark.parametrize("is_an_input", [False, True])
+def test_a_gradient_that_is_written_past_autograd_is_not_checked(is_an_input):
+    class Apart(Net):
+        def logits(self, x, route):
+            return WritesItsGradient.apply(self.stem(x), self.head, *[self.head.weight] * is_an_input) + self.head.bias
+
+    def work():
+        check = ds_gradfix.check(engine := engine_for(model=lambda: Apart("")))
+        train(engine)
+        return check.verdict, check.reason
+
+    assert run(work) == ("not checked", causes.past_autograd(["head.weight"]))
+
+
+@pytest.mark.parametrize("clipping", [0.0, 0.01])
+@pytest.mark.parametrize("config", [zero(1), zero(2), zero(2, offload=True), zero(3), zero(3, offload=True)], ids=str)
+def test_muons_gradients_are_judged_before_its_update(config, clipping):
+    def work():
+        import deepspeed
+
+        torch._dynamo.config.disable = True  # each rank would compile the update
+        optimizer = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}
+        settings = {
+            "train_micro_batch_size_per_gpu": 3,
+            "gradient_accumulation_steps": 2,
+            "gradient_clipping": clipping,
+        }
+        settings["zero_optimization"] = {**config["zero_optimization"], "reduce_scatter": False}
+        torch.manual_seed(0)
+        engine = deepspeed.initialize(model=Net(), config={**settings, "optimizer": optimizer})[0]
+        check = ds_gradfix.check(engine)
+        train(engine)
+        return check.verdict, len(check.report.parameters), check.reason
+
+    assert run(work, needs=">=0.19.8") == ("match", 8, "")
+
+
 def test_a_fault_of_stock_is_sized_and_goes_with_the_patches():
     def work():
         check = ds_gradfix.check(engine := engine_for(FP16))
@@ -222,7 +262,7 @@ def test_every_checks_later_steps_tells_the_monitor_and_rests_between():
         engine.monitor = SimpleNamespace(enabled=True, write_events=events.extend)
         check = ds_gradfix.check(engine)
         train(engine, 4)
-        assert hook_count(engine.module) == hook_count(engine_for().module)
+        assert hook_count(engine.module) == hook_count(engine_for({"gradfix": {"check": False}}).module)
         scale_one_gradient(engine)
         train(engine, 2)
         return check.report.steps, [round(value, 3) for tag, value, _ in events if "gradfix" in tag], check.verdict
@@ -421,4 +461,35 @@ def test_memory_and_traffic_follow_the_number_of_tensors_and_collectives_follow_
     sent = []
     small, wide, deep = run(work)
     assert wide == small
-    assert deep[1] == small[1] == 2 and deep[2] > small[2]
+    assert deep[1] == small[1] == 8 and deep[2] > small[2]
+
+
+@pytest.mark.parametrize("spoils", [False, True])
+def test_a_job_with_too_many_tensors_for_all_samples_and_the_audit(spoils):
+    def work():
+        from ds_gradfix.checking import ledger
+
+        ledger.samples._MOST_SAMPLES, ledger.MOST_AUDITED = 20, 4
+        engine = engine_for(zero(2))
+        spoils and scale_one_gradient(engine)
+        check = ds_gradfix.check(engine)
+        assert check._ledger.samples.length == 4 * (4 + 1)
+        train(engine)
+        return {each.parameter for each in check.findings}, check.report.steps, check.report.not_covered
+
+    found, steps, (gap,) = run(work)
+    assert (found, steps) == ({"head.bias"} if spoils else set(), [1, 2, 3]) and "ds_gradfix.audit" in gap
+
+
+def test_a_value_that_many_ranks_have_is_sent_once():
+    def work():
+        from ds_gradfix.checking.checkers import Checkers
+
+        sent, all_reduce = [], dist.all_reduce
+        dist.all_reduce = lambda tensor, *a, **k: sent.append(tensor.numel()) or all_reduce(tensor, *a, **k)
+        checkers = Checkers(None, "test")
+        pooled = checkers.pool([list(range(1000)), min(dist.get_rank(), 1)])
+        return [(str(each.value)[:2], *each[1:]) for each in pooled], sum(sent), checkers.pool([])
+
+    (_, on_two, _), (pooled, on_five, nothing) = run(work, 2), run(work, 5)
+    assert (sorted(pooled), nothing, on_five) == ([("0", 1, 0), ("1", 4, 1), ("[0", 5, 0)], [], on_two)

@@ -16,12 +16,14 @@ from jobs.outcome import outcome_of
 from jobs.script import Script
 from jobs.strategies import ENTROPY, job_from, release_is
 
+import _ds_gradfix_boot
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.ranks import RanksFailed
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 HARMED = "only under the check"
+BEYOND_GRADIENTS = ("zero-stage3-resume", "engine-muon-update")  # which weights are loaded, and the update's arithmetic
 LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))
 
 
@@ -35,23 +37,27 @@ def checked(job, plugin):
 
     def work(device):
         checks = []
-        wrong, digest = Script(job, folder, lambda engine: checks.append(ds_gradfix.check(engine, steps=100))).run()
+        os.environ["DS_GRADFIX_CHECK"] = "100"  # as the default check, which may stop a job, but over all steps
+        _ds_gradfix_boot.start()
+        wrong, digest = Script(job, folder, lambda engine: checks.append(ds_gradfix.check(engine))).run()
         return wrong, [check.verdict for check in checks], "\n".join([wrong, *map(str, checks)]), digest
 
     with tempfile.TemporaryDirectory() as folder:
         try:
             wrong, verdicts, stories, digests = zip(*on_ranks(DEEPSPEED, work, job.config.ranks, plugin))
         except RanksFailed as failure:
-            fails_anyway = outcome_of(job, plugin).result in ("error", "hang")
-            return "failed", "" if fails_anyway else HARMED, failure.output, ()
+            unchecked = outcome_of(job, plugin).result
+            if unchecked == "wrong" and "certainly wrong" in failure.output:
+                return "wrong", "mismatch", failure.output, ()
+            return "failed", "" if unchecked in ("error", "hang") else HARMED, failure.output, ()
     assert verdicts.count(verdicts[0]) == len(verdicts), f"the ranks disagree on {job}"
     verdict = next((each for each in ("mismatch", "match") if each in verdicts[0]), "not checked")
     return "wrong" if wrong[0] else "right", verdict, stories[0], digests
 
 
-def within_the_checks_limits(job):
-    """It leaves out Muon under ZeRO, steps whose gradients the script sets, and reads that may be clears."""
-    job = job.with_config(muon=job.config.muon and job.config.stage == 0)._replace(compiled=False)
+def within_the_checks_limits(job, plugin):
+    """It leaves out stock's Muon under ZeRO, steps whose gradients the script sets, and reads that may be clears."""
+    job = job.with_config(muon=job.config.muon and (plugin.on or job.config.stage == 0))._replace(compiled=False)
     left_out = ("halve", "spoil", *["read"] * job.reads_between_passes)
     job = job.with_actions(lambda each: each._replace(clear="hand") if each.clear == "hand if present" else each)
     return job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
@@ -63,19 +69,30 @@ def is_for_a_known_fault(job, plugin):
     if races:  # stock might lose the race again, so that one fault is mended
         plugin = Plugin(disable=tuple(each.id for each in ds_gradfix.status() if each.id != "zero-stage3-gather-wait"))
     avoiding = avoiding_known_faults(job)
-    return (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match")
+    if (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match"):
+        return True
+    return plugin == STOCK and bool(outcome_of(job).changes) and checked(job, PATCHED)[:2] == ("right", "match")
+
+
+def is_beyond_gradients(job):
+    """Whether it is right with only those two faults mended, which the docs list among those that the check misses."""
+    others = tuple(each.id for each in ds_gradfix.status() if each.id not in BEYOND_GRADIENTS)
+    return outcome_of(job, Plugin(disable=others)).result == "right"
 
 
 def test_drawn_jobs():
     chance, tally = random.Random(os.environ.get("DS_GRADFIX_TEST_SEED", "0")), collections.Counter()
     for number in range(LONG_RUN or 8):
-        job = within_the_checks_limits(job_from([chance.randrange(256) for _ in range(ENTROPY)]))
+        drawn = job_from([chance.randrange(256) for _ in range(ENTROPY)])
         for plugin in (STOCK, PATCHED):
+            job = within_the_checks_limits(drawn, plugin)
             truth, verdict, story, digests = checked(job, plugin)
             if truth == "right" and number % 20 == 0 and outcome_of(job, plugin).digests != digests:
                 truth, verdict = "other bits", HARMED
             if (truth, verdict) == ("right", "mismatch") and is_for_a_known_fault(job, plugin):
                 truth = "a known fault that the reference misses"
+            if (truth, verdict, plugin) == ("wrong", "match", STOCK) and is_beyond_gradients(job):
+                truth = "wrong, though not in a gradient"
             tally[truth, verdict] += 1
             if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
                 print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
@@ -85,4 +102,4 @@ def test_drawn_jobs():
     assert tally["right", "match"]
     assert tally["failed", HARMED] == tally["other bits", HARMED] == 0
     assert tally["right", "mismatch"] == tally["right", "not checked"] == 0
-    assert tally["wrong", "mismatch"] >= 19 * (tally["wrong", "match"] + tally["wrong", "not checked"])
+    assert tally["wrong", "mismatch"] >= 99 * (tally["wrong", "match"] + tally["wrong", "not checked"])

@@ -8,23 +8,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from check_support import check_log, live_graph_nodes, require_check
+from check_support import check_log, live_graph_nodes, require_check, stand_in_for_cuda_types
 from torch import nn
 
 import _ds_gradfix_boot
 import ds_gradfix
 from ds_gradfix.checking.judging import causes
 from ds_gradfix.checking.judging.step import NOTHING_ARRIVED
+from ds_gradfix.checking.report import LOSS
 from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.fixtures.megatron import gpt, jobs
-from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
-
-
-def stand_in_for_cuda_types():
-    """The optimizers take only tensors that call themselves CUDA tensors."""
-    kind = torch.Tensor.type
-    torch.Tensor.type = lambda t, *a, **k: kind(t, *a, **k) if a or k else kind(t).replace("torch.", "torch.cuda.")
+from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 
 def stand_in_for_fused_accumulation():
@@ -191,3 +186,98 @@ def test_what_is_neither_an_engine_nor_megatrons_is_refused():
     model = nn.Linear(1, 1)
     with pytest.raises(ds_gradfix.SettingsError, match="takes a DeepSpeed engine, or Megatron-Core's"):
         ds_gradfix.check(model, torch.optim.SGD(model.parameters(), lr=1))
+
+
+def small_job(device, ddp=(), **options):
+    from megatron.core import distributed, optimizer
+
+    stand_in_for_cuda_types()
+    config = jobs.start(device, **options)
+    config.finalize_model_grads_func = distributed.finalize_model_grads
+    torch.manual_seed(0)
+    model = TokenWise(8, 8)
+    model.config, model.model_type = config, None
+    chunks = [jobs.data_parallel(config, model, **dict(ddp))]
+    return chunks, optimizer.get_megatron_optimizer(optimizer.OptimizerConfig(lr=0.01, clip_grad=0.0), chunks)
+
+
+def take_steps(chunks, stepper, count=3, before_step=lambda: None):
+    for _ in range(count):
+        chunks[0].zero_grad_buffer()
+        stepper.zero_grad()
+        jobs.run_schedule(chunks, lambda chunk, n: chunk(torch.full((4, 8), 1.0 + n + dist.get_rank())))
+        before_step()
+        stepper.step()
+
+
+@pytest.mark.parametrize("is_rechained", [False, True])
+def test_by_default_an_optimizer_is_checked_and_again_after_a_load(is_rechained):
+    def work(device):
+        from megatron.core.optimizer import ChainedOptimizer
+
+        log, (chunks, stepper) = check_log(), small_job(device)
+        stepper = ChainedOptimizer(list(stepper.chained_optimizers)) if is_rechained else stepper
+        take_steps(chunks, stepper, 4)
+        stepper.load_state_dict(stepper.state_dict())
+        take_steps(chunks, stepper, 4)
+        return [line.partition(",")[0] for line in log()], None
+
+    assert run(Plugin(checks=True), 1, work)[0] == ["[ds_gradfix] check: match: 2 parameters in steps 1 to 3"] * 2
+
+
+@pytest.mark.parametrize("is_the_scripts", [False, True])
+def test_a_gross_error_stops_the_job_unless_the_script_has_made_it(is_the_scripts):
+    def work(device):
+        chunks, stepper = small_job(device)
+        weight, buffer = chunks[0].module.weight, chunks[0].buffers[0]
+        before = weight.tolist()
+        if is_the_scripts:
+            take_steps(chunks, stepper, before_step=lambda: buffer.grad_data.data.mul_(3))
+        else:
+            for bucket in buffer.buckets:
+                bucket.gradient_scaling_factor *= 3  # as a fault of Megatron's would
+            with pytest.raises(ds_gradfix.MismatchError, match="got 3 times their gradient"):
+                take_steps(chunks, stepper)
+        return weight.tolist() == before, None
+
+    assert run(Plugin(checks=True), work=work)[0] is not is_the_scripts
+
+
+@pytest.mark.parametrize(
+    ("per_token", "counts", "kinds"),
+    [(True, True, []), (False, True, ["mean-of-means"]), (True, False, ["mean-of-means", "loss-factor"])],
+)
+@pytest.mark.parametrize("parallel", [{}, {"tensor_model_parallel_size": 2}], ids=["replicas", "tensor_parallel"])
+def test_the_weights_of_tokens(per_token, counts, kinds, parallel):
+    def work(device):
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
+
+        chunks, stepper = small_job(device, calculate_per_token_loss=per_token, **parallel)
+        check, replica = ds_gradfix.check(chunks, stepper, steps=1), parallel_state.get_data_parallel_rank()
+
+        def forward(numbers, chunk):
+            number = next(numbers)
+            mask = (torch.arange(8) >= number + 3 * replica).float().view(4, 2)
+            logits = chunk(torch.full((4, 2, 8), 1.0 + number + replica))
+            losses = tensor_parallel.vocab_parallel_cross_entropy(logits * 1, torch.ones(4, 2, dtype=torch.long))
+
+            def loss(losses):
+                total, count = (losses * mask).sum(), mask.sum().int()
+                return (total, count, {}) if counts else (total / count, torch.tensor(0), {})
+
+            return losses, loss
+
+        chunks[0].zero_grad_buffer()
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(range(3))],
+            model=chunks,
+            num_microbatches=3,
+            seq_length=4,
+            micro_batch_size=2,
+        )
+        stepper.step()
+        return ([each.of for each in check.findings if each.parameter == LOSS], check.report.loss_is_judged), None
+
+    assert run(work=work)[0] == (kinds, not kinds)

@@ -3,14 +3,18 @@
 import dataclasses
 
 import pytest
+import torch
 import torch.distributed as dist
 from check_support import live_graph_nodes, require_check
+from torch import nn
 
 import ds_gradfix
 from ds_gradfix.checking.judging import weights
 from ds_gradfix.fixes import DEEPSPEED
+from ds_gradfix.registry.activity import changed_results
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as models
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import start_engine, zero
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.trial import on_ranks
 
@@ -92,3 +96,39 @@ def test_a_tied_weight_that_has_drifted():
 
     report, _ = checked(TIED, plant)
     assert {each.cause for each in report.findings} == {weights.TIED_DIFFER}
+
+
+def test_stages_that_keep_more_samples_than_the_whole_job_does():
+    from ds_gradfix.checking.ledger import samples
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(samples, "_MOST_SAMPLES", 40)
+        assert checked(TIED)[0].verdict == "match"
+
+
+class WordsAndPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.positions = nn.Embedding(8, 4), nn.Embedding(5, 4)
+
+    weight = property(lambda self: self.words.weight)
+
+    def forward(self, ids):
+        return self.words(ids) + self.positions(torch.arange(5))
+
+
+def test_the_idle_copy_of_a_tied_layer_is_neither_untrained_nor_said_to_change_results():
+    def work(device):
+        from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+
+        head = TiedLayerSpec("embed", WordsAndPositions, forward_fn=lambda tied, hidden: hidden @ tied.weight.T)
+        layers = [TiedLayerSpec("embed", WordsAndPositions), *[LayerSpec(nn.Linear, 4, 4)] * 2, head]
+        model = PipelineModule(layers, 2, loss_fn=lambda y, _: y.square().mean(), partition_method="uniform")
+        engine, ids = start_engine(model, {**zero(1), "gradient_clipping": 0.01}), torch.arange(15).view(3, 5) % 8
+        check = ds_gradfix.check(engine)
+        for _ in range(3):
+            engine.train_batch(iter([(ids, ids)]))
+        return check.verdict, check.audit_findings, "pipeline-tied-norm" in changed_results()
+
+    require_check(DEEPSPEED)
+    assert on_ranks(DEEPSPEED, work, 2) == [("match", [], False)] * 2

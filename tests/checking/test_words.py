@@ -14,7 +14,8 @@ NAMES = [f"model.layers.{layer}.{kind}" for layer in range(8) for kind in ("weig
     ("value", "wanted"),
     [
         ("", None),
-        ("off", None),
+        ("off", options.OFF),
+        ("raise=0,accept=loop-count", CheckOptions(raises=False, accept=("loop-count",))),
         ("1", CheckOptions()),
         ("5", CheckOptions(steps=5)),
         ("steps=1, every=500,raise", CheckOptions(1, 500, True)),
@@ -33,6 +34,8 @@ def test_the_variable(monkeypatch, value, wanted):
         ({"steps": 0}, "positive integer"),
         ({"every": True}, "positive integer"),
         ({"raise": "yes"}, "true or false"),
+        ({"accept": ["all"]}, "a list out of 'mean-of-means'"),
+        ({"accept": "loop-count"}, "a list out of"),
         (3, "true, false or an object"),
     ],
 )
@@ -59,3 +62,11 @@ def test_the_shape_of_an_error(spoiled, ratio, error, line):
 def test_the_weights_of_the_losses():
     assert words.loss_weights([LossWeight(0.25, 0.25)] * 4) == "0.25 for each of 4"
     assert words.loss_weights([LossWeight(1, 0.5)] * 2) == "1 for each of 2 (asked for: 0.5 for each of 2)"
+
+
+def test_long_names_leave_the_line_short():
+    names = [f"base_model.model.model.layers.{n}.self_attn.q_proj.lora_A.default.weight" for n in range(20)]
+    findings = [Mismatch(name, 1, 0.5, 0.5, "a cause") for name in names]
+    others = [name.replace("q_proj", "v_proj") for name in names]
+    report = Report(steps=[1], parameters=[(name, None) for name in names + others], findings=findings)
+    assert words.lines(report)[1] == f"{names[0]} and 19 more got 0.5 of their gradient"

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping
 import torch
 from torch import nn
 
-from ..hooks import Hooks
+from ..hooks import Hooks, hookable_modules
 
 _DEEPEST_NESTING = 4
 
@@ -70,12 +70,11 @@ class Cuts:
     def __init__(self, roots: Mapping[str, nn.Module], hooks: Hooks) -> None:
         self._calls: dict[str, _Calls] = {}  # in the order in which the modules first returned
         self._kinds: dict[str, str] = {}
-        self._tensor_hooks = Hooks()
+        self._tensor_hooks = hooks.child()
         self.ran_with_autograd = self.saw_fp16 = False
-        for prefix, root in roots.items():
-            for name, module in root.named_modules(prefix=prefix):
-                self._kinds[name] = type(module).__name__
-                hooks.after_forward(module, functools.partial(self._returned, name))
+        for name, module in hookable_modules(roots):
+            self._kinds[name] = type(module).__name__
+            hooks.after_forward(module, functools.partial(self._returned, name))
 
     def _returned(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         calls = self._calls.setdefault(name, _Calls())
@@ -109,6 +108,8 @@ class Cuts:
         return {name: explain_once(_parent(name)) for name in parameters}
 
     def _explain(self, owner: str) -> tuple[str | None, str]:
+        if owner not in self._kinds:  # it has no hook
+            return None, ""
         if owner not in self._calls:
             while _parent(owner) and not any(_holds(_parent(owner), name) for name in self._calls):
                 owner = _parent(owner)

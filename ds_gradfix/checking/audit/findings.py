@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple, Sequence
 
 from ... import log
 
 NO_GRADIENT, ONLY_ZEROS, NON_FINITE = "no gradient", "only zeros", "a non-finite gradient"
 _MOST_NAMES, _MOST_CAUSES = 6, 5
+_MOST_LETTERS = 100  # of all names in one line; a single one of PEFT's has 70
 
 
 class Finding(NamedTuple):
@@ -42,4 +44,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: list[str]) -> str:
-    return log.listed(names, _MOST_NAMES)
+    lengths = itertools.accumulate(len(name) + 2 for name in names[:_MOST_NAMES])
+    return log.listed(names, max(1, sum(length <= _MOST_LETTERS for length in lengths)))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import math
 import sys
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -13,6 +15,7 @@ import torch
 from ... import log
 from ..graphs import GRAPHS, UNSEEN
 from ..hooks import Hooks, ObserverEdits
+from ..ledger.doubts import Doubts
 from . import frameworks
 from .cuts import Cuts
 from .findings import NO_GRADIENT, NON_FINITE, ONLY_ZEROS, Finding, counted, lines
@@ -36,14 +39,15 @@ def start(model: Any, steps: int) -> Audit:
 class Audit:
     """`findings` fills as verdicts are reached, and is complete once `finished`. Also a context manager."""
 
-    def __init__(self, model: Any, roots: dict[str, torch.nn.Module], steps: int, in_check: bool = False) -> None:
-        """With `in_check` the audit logs nothing, and does not guess the end of a step from cleared gradients."""
+    def __init__(self, model: Any, roots: dict[str, torch.nn.Module], steps: int, doubts: Doubts | None = None) -> None:
+        """With a check's `doubts` it logs nothing, and does not guess the end of a step from cleared gradients."""
+        in_check, self._guard = doubts is not None, doubts or contextlib.nullcontext()
         self._say: Callable[[str], None] = (lambda _: None) if in_check else log.say
         self.findings: list[Finding] = []
         self.finished = False
         self._key, self._wanted = tuple(map(id, roots.values())), steps
         self._model = model[-1] if isinstance(model, (list, tuple)) else model
-        self._hooks, self._edits = Hooks(), ObserverEdits()
+        self._hooks, self._edits = Hooks(doubts), ObserverEdits()
         self._unseen = GRAPHS.unseen
         self._gradients, self._cuts = Gradients(roots, self._hooks), Cuts(roots, self._hooks)
         self._zero_weights = self._gradients.zero_weights()
@@ -56,11 +60,23 @@ class Audit:
         for root in roots.values():
             self._hooks.before_forward(root, self._before_forward)
         if self._on_engine:
-            frameworks.follow_engine(self._model, self._edits, self._end_step)
+            frameworks.follow_engine(self._model, self._edits, self._guarded(self._end_step))
         else:
-            frameworks.follow_megatron(self._model, self._edits, self._end_step_if_begun)
-            frameworks.follow_optimizers(self._edits, self._optimizer_stepped)
-        atexit.register(self._at_exit)
+            frameworks.follow_megatron(self._model, self._edits, self._guarded(self._end_step_if_begun))
+            frameworks.follow_optimizers(self._edits, self._guarded(self._optimizer_stepped))
+        if not in_check:
+            atexit.register(self._at_exit)
+
+    def _guarded(self, method: Callable[..., None]) -> Callable[..., None]:
+        """Also weak, so that a hook on all optimizers keeps no model alive."""
+        reference, guard = weakref.WeakMethod(method), self._guard
+
+        def call(*args: Any) -> None:
+            with guard:
+                if alive := reference():
+                    alive(*args)
+
+        return call
 
     def finish(self) -> list[Finding]:
         """End the audit now, if it has not ended, and judge what it has seen."""
@@ -87,7 +103,7 @@ class Audit:
         if kind is None:
             self.finish()
         else:  # a step that was cut short proves nothing
-            self._detach()
+            self.detach()
 
     def _at_exit(self) -> None:
         self.__exit__(getattr(sys, "last_type", None))
@@ -99,7 +115,7 @@ class Audit:
         """No hook sees a gradient that a CUDA graph makes, so its parameter would look untrained."""
         if not self.finished and self._unseen != GRAPHS.unseen:
             self._say(f"audit, rank {self._rank}: ended after {counted(self._steps, 'step')}, because {UNSEEN}")
-            self._detach()
+            self.detach()
 
     def _before_forward(self, *_: Any) -> None:
         if not self._told_of_steps and self._gradients.were_cleared():
@@ -137,7 +153,7 @@ class Audit:
         self._skipped_steps = self._skipped_steps + 1 if skipped else 0
         if step.raised or self._skipped_steps >= MOST_SKIPPED_STEPS:
             self._report(NON_FINITE, broken, max(self._skipped_steps, 1))
-            self._detach()
+            self.detach()
         elif not skipped:
             self._count(peaks, broken, step.moves_weights)
 
@@ -166,7 +182,7 @@ class Audit:
             self._report(ONLY_ZEROS, self._reached - self._nonzero, self._steps)
         if self._steps and not self.findings:
             logging.getLogger("ds_gradfix").info("[ds_gradfix] audit, rank %d: nothing found", self._rank)
-        self._detach()
+        self.detach()
 
     def _report_unreached(self) -> None:
         self._report(NO_GRADIENT, set(self._gradients.parameters) - self._reached, self._steps)
@@ -182,7 +198,7 @@ class Audit:
         for line in lines(found, steps):
             self._say(line)
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         if not self.finished:
             self.finished = True
             self._hooks.remove()

@@ -19,6 +19,8 @@ from ...views.engine import engine_of
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.produced import Shares
+from ..loss.terms import PassWeights, Terms
+from .loss import Loss
 
 Node = Any  # of autograd's graph
 _LOSS_NODES = 32  # the script's own arithmetic on its losses lies this near the root
@@ -42,7 +44,7 @@ class Divisions:
         self.exist = False  # whether this release divides in hooks at all
         self._fired: list[_Mark] = []
         self._flows: dict[Node, list[torch.Tensor]] = {}
-        self._hooks = Hooks()
+        self._hooks = Hooks(ledger.doubts)
         self._in_pass = self._has_constants = self._may_fire = False
         self._query_error = 0.0
 
@@ -133,6 +135,14 @@ class Divisions:
             factors[index] = rule / common
             errors[index] = max(errors[index], *(abs(factor / rule - 1) for factor in found))
         return Factors(common, Shares(factors, errors))
+
+    def weights_of(self, terms: Terms, loss: Loss, wanted: float) -> PassWeights:
+        """After a pass: the weights within the loss, as if the framework gave the loss itself the `wanted` one."""
+        is_scaled = terms.nodes and (self._fired or self._has_constants)
+        factors = dict(self._paths(loss.roots, dead=())) if is_scaled else {}
+        received = loss.factor()
+        assert received is not None
+        return terms.weights(lambda node: wanted / factors.get(node, 1.0) / received)
 
     def _dead_nodes(self) -> Collection[Node]:
         """The loss's terms with a weight of zero. Waits for the device, so ask only if the pass looks wrong."""

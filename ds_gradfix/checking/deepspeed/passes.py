@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
+import traceback
 from typing import Any, Iterator
 
 import torch
@@ -13,6 +15,7 @@ from ...registry import Edits, Original
 from ...views.graph import is_in_a_pass
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
+from ..loss.terms import Terms
 from .divisions import Divisions
 from .loss import Loss, as_list, has_graph, wanted_weight
 from .script import Script
@@ -26,6 +29,7 @@ class EnginePasses:
         self._divisions = Divisions(ledger)
         self._thread: int | None = None  # the id of the thread that is in a pass
         self._may_have_unseen_hooks = True
+        self._has_new_forward = False
         self._loss_scales: dict[tuple[int, int], float] = {}
 
     def install(self, hooks: Hooks, edits: Edits) -> None:
@@ -40,6 +44,7 @@ class EnginePasses:
 
     def _before_forward(self, *_: Any) -> None:
         self._may_have_unseen_hooks = False
+        self._has_new_forward |= torch.is_grad_enabled() and not is_in_a_pass()
 
     def _first_arrival(self) -> None:
         if self._thread is None:
@@ -54,7 +59,7 @@ class EnginePasses:
         return self._thread is not None
 
     def _engine_backward(self, original: Original, engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_nested() or not has_graph(loss):
+        if self._is_nested() or not has_graph(loss) or not self._ledger.doubts.allow_watching():
             return original(engine, loss, *args, **kwargs)
         watched = Loss([loss])
         with self._pass(watched, wanted_weight(engine, original, args, kwargs), engine):
@@ -65,7 +70,7 @@ class EnginePasses:
     ) -> Any:
         engine, roots = self._engine, as_list(tensors)
         is_ours_to_weigh = not self._is_nested() and not getattr(engine, "_running_engine_backward", False)
-        if not (is_ours_to_weigh and roots and all(map(has_graph, roots))):
+        if not (is_ours_to_weigh and roots and all(map(has_graph, roots)) and self._ledger.doubts.allow_watching()):
             return original(tensors, grad_tensors, *args, **kwargs)
         # Only where DeepSpeed supports the call does it promise to divide. Elsewhere this is plain PyTorch.
         divides = getattr(engine, "_support_torch_style_backward", False)
@@ -87,27 +92,38 @@ class EnginePasses:
 
     @contextlib.contextmanager
     def _pass(self, loss: Loss, wanted: float, engine: Any = None) -> Iterator[None]:
+        terms = None
         with self._script.waiting():
             with self._ledger.doubts:
                 self._script.before_pass()
                 self._ledger.produced.book()  # what arrived unseen has been doubted, and is not this pass's
                 self._ledger.produced.follow_parameters()
                 self._divisions.begin_pass(loss.roots)
+                terms = Terms(loss.roots[0], round(1 / wanted), self._ledger.doubts)
             self._thread = threading.get_ident()
             try:
                 yield
             finally:  # PyTorch keeps what a failed pass has delivered
                 self._thread = None
                 with self._ledger.doubts:
-                    self._book(loss, wanted)
+                    self._book(loss, wanted, terms, engine)
                 self._divisions.end_pass()
-            if engine is self._engine:
-                self._script.after_pass()
 
-    def _book(self, loss: Loss, wanted: float) -> None:
+    def _book(self, loss: Loss, wanted: float, terms: Terms | None, engine: Any) -> None:
         ledger, received = self._ledger, loss.factor()
+        is_own = engine is self._engine or (engine is None and bool(ledger.produced.pending))
+        if received is not None and terms is not None and is_own:
+            ledger.passes.append(self._divisions.weights_of(terms, loss, wanted))
         if received is not None and ledger.produced.pending:
             common, shares = self._divisions.factors(loss.roots, right=wanted)
             received = received.to(ledger.layout.device) * common
             ledger.note_loss(received, wanted, loss.roots[0].dtype)
             ledger.produced.book(wanted / ledger.layout.replicas / received, shares)
+        if is_own:
+            is_a_micro_batch, self._has_new_forward = self._has_new_forward and wanted < 1, False
+            self._script.after_pass(engine is self._engine, is_a_micro_batch and _calls_so_far())
+
+
+def _calls_so_far() -> tuple[object, ...]:
+    """Equal for the turns of a loop, and not for two lines that each run a pass."""
+    return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))

@@ -15,6 +15,7 @@ from ..audit.cuts import tensors_in
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
+from ..loss.terms import Terms
 from .divisions import Divisions, Node
 from .loss import Loss, as_list, has_graph, wanted_weight
 
@@ -40,6 +41,8 @@ class PipelinePasses:
         self._ledger.produced.on_first_arrival = self._first_arrival
 
     def _run_schedule(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not self._ledger.doubts.allow_watching():
+            return original(*args, **kwargs)
         with self._ledger.doubts:
             self._ledger.produced.follow_parameters()
         self._in_schedule = True
@@ -64,7 +67,7 @@ class PipelinePasses:
             return None
         return stage_in_phase(self._engine, getattr(self._engine.module, "active_phase", 0))
 
-    def _before_forward(self, module: Any, inputs: Any) -> None:
+    def _before_forward(self, module: Any, inputs: Any, kwargs: Any) -> None:
         stage, hooked = self._stage(), set()
         if not stage:
             return
@@ -103,7 +106,10 @@ class PipelinePasses:
             return original(engine, loss, *args, **kwargs)
         watched, wanted = Loss([loss]), wanted_weight(engine, original, args, kwargs)
         run = functools.partial(original, engine, watched.roots[0], *args, **kwargs)
-        return self._run_pass(run, watched.roots, functools.partial(self._book_loss, watched, wanted))
+        terms = None
+        with self._ledger.doubts:
+            terms = Terms(loss, round(1 / wanted), self._ledger.doubts)
+        return self._run_pass(run, watched.roots, functools.partial(self._book_loss, watched, wanted, terms))
 
     def _earlier_stage_backward(
         self, original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
@@ -156,9 +162,10 @@ class PipelinePasses:
             self._relay.gradient(boundary, EARLIER, stamp, gradient, self._divisions.on_edge(node, output))
         self._ledger.produced.book()
 
-    def _book_loss(self, loss: Loss, wanted: float) -> None:
+    def _book_loss(self, loss: Loss, wanted: float, terms: Terms | None) -> None:
         ledger, received = self._ledger, loss.factor()
-        if received is not None:
+        if received is not None and terms is not None:
+            ledger.passes.append(self._divisions.weights_of(terms, loss, wanted))
             common, shares = self._divisions.factors(loss.roots, right=wanted)
             ledger.note_loss(received * common, wanted, loss.roots[0].dtype)
             scale = wanted / ledger.layout.replicas / (received * common)

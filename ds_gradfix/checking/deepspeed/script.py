@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
+
+import torch
 
 from ...registry import Edits, Original
 from ...views.clear_watch import ClearWatch
 from ...views.layout.deepspeed_masters import Optimizers
+from ...views.wrappers import wrapper_of
+from ..hooks import weakly
 from ..judging.evidence import roundoff_of
 from ..ledger import Ledger
 from ..ledger.stored import Stored
+from ..ledger.tripwire import Tripwire
 
 _STAGE3_SETTERS = ("set_fp32_grad_for_param", "set_local_grad_for_param")
 
@@ -22,6 +27,8 @@ class Script:
         roundoff = roundoff_of(ledger.dtypes)
         # In fp16 a script that clips by hand would measure scaled gradients, and PyTorch's would not.
         self._stored = Stored(ledger.samples, ledger.produced, roundoff, follows_clipping=not engine.fp16_enabled())
+        self._tripwire = Tripwire(self._sums, ledger.layout.device)
+        self._sites: list[object] = []  # of this micro-batch's passes
         self._depth = 0
         self._watch: ClearWatch | None = None
         self._is_installed = False
@@ -39,14 +46,19 @@ class Script:
         if self._optimizers.is_wrapped:  # some wrappers clear in ways that the watch takes for their own business
             edits.wrap(engine.optimizer, "zero_grad", self._clear_all)
         setters = [(engine.optimizer, name) for name in _STAGE3_SETTERS] + [(p, "set_full_hp_grad") for p in parameters]
+        set_gradient = weakly(edits, self._set_gradient)
         for owner, name in setters:
             if hasattr(owner, name):
-                edits.set(owner, name, functools.partial(self._set_gradient, getattr(owner, name)))
+                edits.set(owner, name, functools.partial(set_gradient, getattr(owner, name)))
 
     def _uninstall(self) -> None:
         self._is_installed = False
         if self._watch is not None:
             self._watch.close()
+
+    def _sums(self) -> Iterable[torch.Tensor]:
+        wrapper = wrapper_of(self._engine.optimizer)
+        return wrapper.sums(set(wrapper.parameters()))
 
     def _is_in_mid_step(self) -> bool:
         engine, stored = self._engine, self._stored.read()
@@ -79,6 +91,7 @@ class Script:
         if watch is None:
             return
         watch.close()
+        self._ledger.touched |= self._tripwire.is_tripped()
         cleared = samples.index_of.keys() if watch.cleared_all else watch.cleared & samples.index_of.keys()
         self._may_have_cleared |= bool((watch.found_absent.keys() & samples.index_of.keys()) - cleared)
         if cleared and self._ledger.produced.arrivals:
@@ -93,10 +106,18 @@ class Script:
             self._ledger.doubts.add("the script reads .grad between two backward passes, and may mean to clear it")
         self._may_have_cleared = False
 
-    def after_pass(self) -> None:
-        """Where no `step` will mark the end of a micro-batch, the pass does."""
-        by_hand = self._engine._is_gradient_accumulation_boundary
-        if not (getattr(self._engine, "managed_gradient_accumulation", lambda: True)() if by_hand is None else by_hand):
+    def after_pass(self, is_engines_call: bool, site: object) -> None:
+        """`site` is where the script called, if the engine divides this pass and it had a forward pass of its own."""
+        engine = self._engine
+        self._sites.append(site)
+        if self._ledger.may_stop and engine.is_gradient_accumulation_boundary():
+            self._tripwire.set()
+            self._ledger.touched |= not engine.enable_backward_allreduce or getattr(
+                engine, "inside_no_sync_ctxt", False
+            )
+        by_hand = engine._is_gradient_accumulation_boundary
+        has_steps = getattr(engine, "managed_gradient_accumulation", lambda: True)() if by_hand is None else by_hand
+        if is_engines_call and not has_steps:  # no `step` will mark the end of this micro-batch
             self._ledger.produced.commit()
 
     def _engines_call(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +125,9 @@ class Script:
             return original(*args, **kwargs)
 
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        sites, self._sites = self._sites, []
+        is_counted = self._engine._is_gradient_accumulation_boundary is None
+        self._ledger.repeats.append(len(sites) if is_counted and len(set(sites)) == 1 and sites[0] else 0)
         with self.waiting(touches=self._engine.is_gradient_accumulation_boundary()):
             result = original(*args, **kwargs)
         self._ledger.produced.commit()

@@ -11,16 +11,14 @@ import torch
 from ...views.layout import Identity, Split
 from ..checkers import Checkers
 from ..ledger import Ledger
-from ..ledger.samples import indices
-
-HOST = torch.device("cpu")
+from ..ledger.samples import HOST, indices, owners_of, stride_for
 
 
 class Listing(NamedTuple):
     identity: Identity
     name: str
     stage: int | None
-    samples: int
+    samples: int  # before any are left out
     split: Split
     tied: bool
     dtype: torch.dtype
@@ -35,33 +33,48 @@ def numbers(values: Iterable[float]) -> torch.Tensor:
     return torch.tensor(list(values), dtype=torch.float64, device=HOST)
 
 
+def _in_kinds(listings: Iterable[Listing]) -> list[list[Listing]]:
+    """Experts apart from the rest, which more ranks have in common."""
+    kinds = collections.defaultdict(list)
+    for each in listings:
+        kinds[len(each.identity.family)].append(each)
+    return list(kinds.values())
+
+
 class Catalogue:
     """A row of the job has one value for each sample of each entry. A rank's own rows fill a part of it."""
 
     def __init__(self, ledger: Ledger, checkers: Checkers) -> None:
+        samples, device = ledger.samples, ledger.layout.device
         own = [
             Listing(p.identity, p.name, p.stage, count, p.split, p.tied, p.parameter.dtype, frozen)
-            for p, count, frozen in zip(ledger.layout.parameters, ledger.samples.counts, ledger.frozen_at_start)
+            for p, count, frozen in zip(ledger.layout.parameters, samples.full_counts, ledger.frozen_at_start)
         ]
-        everyones = sorted(itertools.chain(*checkers.gather(own)), key=lambda entry: entry.stage or 0)
-        self.holders = collections.Counter(entry.identity for entry in everyones)
+        self.holders: collections.Counter[Identity] = collections.Counter()
         by_identity: dict[Identity, Listing] = {}
-        for entry in everyones:
-            by_identity.setdefault(entry.identity, entry)
-        self.entries = list(by_identity.values())
-        self.starts = list(itertools.accumulate([0, *(entry.samples for entry in self.entries)]))
-        self.owners = indices([n for n, entry in enumerate(self.entries) for _ in range(entry.samples)], HOST)
+        for listings, holders, _ in checkers.pool(_in_kinds(own)):
+            for entry in listings:
+                self.holders[entry.identity] += holders
+                by_identity.setdefault(entry.identity, entry)
+        self.entries = sorted(by_identity.values(), key=lambda entry: entry.stage or 0)
+        stride = stride_for(entry.samples for entry in self.entries)  # a multiple of every rank's own
+        counts = [len(range(0, entry.samples, stride)) for entry in self.entries]
+        self.starts = list(itertools.accumulate([0, *counts]))
+        self.owners = owners_of(counts)
         number_of = {entry.identity: number for number, entry in enumerate(self.entries)}
         own_numbers = [number_of[entry.identity] for entry in own]
-        own_slots = [self.starts[number] + n for number, entry in zip(own_numbers, own) for n in range(entry.samples)]
-        self._own_numbers = indices(own_numbers, ledger.layout.device)
-        self._own_slots = indices(own_slots, ledger.layout.device)
+        picks = (range(*span, stride // samples.stride) for span in zip(samples.starts, samples.starts[1:]))
+        slots = (range(self.starts[number], self.starts[number + 1]) for number in own_numbers)
+        self._own_numbers = indices(own_numbers, device)
+        self._own_picks = indices(list(itertools.chain.from_iterable(picks)), device)
+        self._own_slots = indices(list(itertools.chain.from_iterable(slots)), device)
 
     def rows_to_add(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.new_zeros(len(rows), self.starts[-1]).index_add_(1, self._own_slots, rows)
+        return rows.new_zeros(len(rows), self.starts[-1]).index_add_(1, self._own_slots, rows[:, self._own_picks])
 
     def rows_to_compare(self, rows: torch.Tensor, absent: float) -> torch.Tensor:
-        return rows.new_full((len(rows), self.starts[-1]), absent).index_copy_(1, self._own_slots, rows)
+        everyones = rows.new_full((len(rows), self.starts[-1]), absent)
+        return everyones.index_copy_(1, self._own_slots, rows[:, self._own_picks])
 
     def totals_to_add(self, totals: torch.Tensor) -> torch.Tensor:
         """Like `rows_to_add`, for rows that have one value for each parameter."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ..audit.findings import listed
 from ..report import is_a_factor
 from .evidence import Rules
 
@@ -16,6 +17,20 @@ MISWEIGHTED = "DeepSpeed's hooks on the model's outputs divided some parts of th
 UNEVEN = "the ranks have different gradients for it: a reduction was skipped"
 COPIES_UNSUMMED = "its gradient is not summed over the tensor-parallel ranks, each of which computes a part"
 CLIPPING = "gradients are clipped by a norm that is not theirs"
+
+
+def past_autograd(names: list[str]) -> str:
+    return (
+        f"something writes the gradient of {listed(names)} past autograd. For a check, turn off what computes "
+        "weight gradients apart, such as a zero-bubble schedule (Megatron-DeepSpeed's --enable-zbh1-pipeline)"
+    )
+
+
+def too_wide(tolerance: float, factor_tolerance: float) -> str:
+    return (
+        f"so many sums in so coarse a dtype could be off by {tolerance:.0%} in a parameter. No factor of over "
+        f"{factor_tolerance:.1%} is common to all. For a full check, sum and reduce the gradients in fp32"
+    )
 
 
 def of_shape(ratio: float, error: float, rules: Rules, replicas: float, clipped: bool) -> str:

@@ -11,8 +11,8 @@ import torch
 
 from ...views.layout import Split
 from ..ledger.produced import SUM
-from ..ledger.samples import indices
-from .catalogue import HOST, Catalogue, flags, numbers
+from ..ledger.samples import HOST, indices
+from .catalogue import Catalogue, flags, numbers
 from .evidence import Evidence, Weights
 
 _DRIFT_AT_MOST = 0.1  # weights that differ by more are shards, and not copies that have drifted

@@ -1,4 +1,4 @@
-"""What all ranks saw of a step, on the host. It takes two collectives, and one more for a pipeline."""
+"""What all ranks saw of a step's gradients and weights, on the host."""
 
 from __future__ import annotations
 
@@ -23,6 +23,9 @@ class Rules(NamedTuple):
     loss_scale: float
     accumulation: int
     skips_overflow: bool
+    token_mean: str  # how to make the loss a mean over all tokens of a step
+    averages_loss: bool = True  # over the data-parallel ranks; otherwise no size of the loss is the right one
+    adds_losses: bool = False  # inside the model, out of sight of the loss's graph
 
 
 class Range(NamedTuple):
@@ -46,6 +49,10 @@ class Evidence(NamedTuple):
     squares: torch.Tensor  # for each entry: the squared norm of its whole gradient, as the optimizer gets it
     arrived: torch.Tensor  # for each entry
     edited: torch.Tensor  # for each entry: the script changed its `.grad`
+    bypassed: torch.Tensor  # for each entry: autograd came to it with no gradient
+    holds_gradient: torch.Tensor  # for each entry: in `.grad` or `.main_grad`
+    touched: bool  # the script changed gradients where the framework keeps them
+    claimed_norm: float
     stepped: bool
     doubted: bool
     audit_is_clear: bool  # on every rank
@@ -67,14 +74,12 @@ def _underflow_of(dtypes: Iterable[torch.dtype]) -> float:
 def read_weights(ledger: Ledger, after_update: bool) -> torch.Tensor:
     """Two of this rank's rows: the model's weights, and their master copies."""
     layout, samples = ledger.layout, ledger.samples
-    with ledger.doubts:
-        weights: Sequence[Holding] = layout.weights()
-        if layout.gathers_late:
-            weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
-        masters = read_finite(samples, ledger.masters())
-        model = masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights)
-        return torch.stack([model, masters])
-    return torch.stack([samples.row(ABSENT)] * 2)  # after a failure, which is now a doubt
+    weights: Sequence[Holding] = layout.weights()
+    if layout.gathers_late:
+        weights = [] if after_update else [weights[index] for index in ledger.produced.arrivals]
+    masters = read_finite(samples, ledger.masters())
+    model = masters if _are_same(weights, ledger.masters()) else read_finite(samples, weights)
+    return torch.stack([model, masters])
 
 
 def _are_same(these: Sequence[Holding], those: Sequence[Holding]) -> bool:
@@ -97,17 +102,18 @@ def exchange_weights(rows: torch.Tensor, catalogue: Catalogue, checkers: Checker
     return Weights(*_ranges(*checkers.reduce(maxima=[_both_ways(catalogue, rows)])))
 
 
-def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, checkers: Checkers) -> Evidence:
-    used, totals = ledger.samples.row(ABSENT), ledger.consumed.squares.new_zeros(4, len(ledger.samples.counts))
-    with ledger.doubts:
-        used, totals = _used(ledger), _totals(ledger)
+def exchange(
+    ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Catalogue, checkers: Checkers, is_preview: bool
+) -> Evidence:
+    """A preview covers the masters that have been read so far."""
+    used, totals = _used(ledger, ledger.consumed.masters if is_preview else ledger.masters()), _totals(ledger)
     page, totals, rows, scalars, losses = checkers.reduce(
         sums=[catalogue.rows_to_add(ledger.produced.page()), catalogue.totals_to_add(totals)],
         maxima=[_both_ways(catalogue, torch.cat([used[None], weights])), _scalars(ledger), _loss_weights(ledger)],
     )
     used_range, *weight_ranges = _ranges(rows)
-    squares, elements, arrived, edited = totals
-    stepped, doubted, is_auditing, passes, roundoff, underflow, dropped_overflow = scalars.tolist()
+    squares, elements, arrived, edited, bypassed, holds_gradient = totals
+    stepped, doubted, is_auditing, passes, roundoff, underflow, dropped_overflow, touched, norm = scalars.tolist()
     return Evidence(
         page,
         used_range,
@@ -116,6 +122,10 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
         squares / elements.round().clamp(min=1),  # `elements` counts the ranks that hold each element
         arrived > 0,
         edited > 0,
+        bypassed > 0,
+        holds_gradient > 0,
+        bool(touched),
+        norm,
         bool(stepped),
         bool(doubted),
         not is_auditing,
@@ -127,10 +137,10 @@ def exchange(ledger: Ledger, weights: torch.Tensor, rules: Rules, catalogue: Cat
     )
 
 
-def _used(ledger: Ledger) -> torch.Tensor:
+def _used(ledger: Ledger, masters: Sequence[Holding]) -> torch.Tensor:
     """A master that was not stepped, or had no gradient, has used zeros."""
     gradients = ledger.consumed.gradients.nan_to_num(LARGEST, LARGEST, LARGEST)
-    return gradients.masked_fill_(~ledger.samples.held_by(ledger.masters()), ABSENT)
+    return gradients.masked_fill_(~ledger.samples.held_by(masters), ABSENT)
 
 
 def _totals(ledger: Ledger) -> torch.Tensor:
@@ -141,8 +151,9 @@ def _totals(ledger: Ledger) -> torch.Tensor:
             if (index := samples.index_of.get(piece.parameter)) is not None:
                 shares[index] += piece.length / samples.numels[index]
     arrived = [index in ledger.produced.arrivals for index in range(len(shares))]
-    known = floats([shares, arrived], samples.device)
-    return torch.cat([ledger.consumed.squares[None], known, ledger.edited[None].float()])
+    bypassed = [index in ledger.produced.passed_over for index in range(len(shares))]
+    known = floats([shares, arrived, bypassed, ledger.hold_gradients], samples.device)
+    return torch.cat([ledger.consumed.squares[None], known[:2], ledger.edited[None].float(), known[2:]])
 
 
 def _scalars(ledger: Ledger) -> torch.Tensor:
@@ -150,7 +161,10 @@ def _scalars(ledger: Ledger) -> torch.Tensor:
     precision = roundoff_of(ledger.dtypes), _underflow_of(ledger.dtypes)
     flags = ledger.consumed.stepped, bool(ledger.doubts.reasons), not ledger.audit_is_clear
     known = floats([*flags, passes, *precision], ledger.layout.device)
-    return torch.cat([known, ledger.produced.dropped_overflow[None].float()])
+    claimed_norm = torch.as_tensor(ledger.consumed.claimed_norm).to(known).reshape(())
+    return torch.cat(
+        [known, torch.stack([ledger.produced.dropped_overflow.float(), ledger.touched.float(), claimed_norm])]
+    )
 
 
 def _loss_weights(ledger: Ledger) -> torch.Tensor:

@@ -13,7 +13,9 @@ from .catalogue import Catalogue
 from .evidence import Evidence
 
 LEAST_TOLERANCE = 1e-5
+GROSS = 0.25  # an error that no rounding excuses; a wider tolerance means nothing
 _NORM_TOLERANCE = 2e-3  # a norm over billions of elements is summed in fp32
+_LEAST_SAMPLES = 16  # for a scatter to mean anything
 _CLIP_EPSILON = 1e-6  # PyTorch and both frameworks add it to the norm
 _LEAST_GRADIENT = 1e-18  # the ledger's squares underflow below it
 
@@ -24,16 +26,23 @@ class GradientGaps(NamedTuple):
     wrong: torch.Tensor
     ratio: torch.Tensor
     error: torch.Tensor
+    allowed: torch.Tensor  # the largest `error` that passes
     seen: torch.Tensor  # some sample was not zero
     uneven: torch.Tensor  # the ranks that hold it have different gradients
     misweighted: torch.Tensor
     clipped: bool  # by the framework or by PyTorch
     kept_optional: bool
+    factor_tolerance: float
 
 
 def tolerance(evidence: Evidence, ranks: int) -> float:
     """Each addition may round by `roundoff` of its result, and the errors add up like a random walk."""
     return max(LEAST_TOLERANCE, 2 * evidence.roundoff * math.sqrt(evidence.passes + ranks + 4))
+
+
+def _least_factor_tolerance(evidence: Evidence) -> float:
+    """Roundings of sums cancel over many elements. Those of a few factors, such as one over the ranks, do not."""
+    return max(LEAST_TOLERANCE, 6 * evidence.roundoff)
 
 
 def compare(
@@ -56,7 +65,7 @@ def _compare(
     high, low, held = evidence.used
     page = page.masked_fill(~held, 0)
     applied = _common_factor(catalogue, page[SUM], high) if clip else 1.0
-    factor = _clipping_factor(applied, norm, clip, share) if clip else 1.0
+    factor = _clipping_factor(applied, norm, clip, min(share, _least_factor_tolerance(evidence))) if clip else 1.0
     wanted = factor * page[SUM]
     used = high.where((high - wanted).abs() >= (low - wanted).abs(), low)  # the worse of the replicas
     # The tolerance goes by the size of the terms as well as of their sum, since the terms may cancel.
@@ -66,6 +75,11 @@ def _compare(
     off, right = catalogue.norm(used - wanted), catalogue.norm(wanted)
     stray = factor * catalogue.norm(page[MISWEIGHTED])
     wrong, misweighted = ~(off <= allowed), stray > allowed
+    is_clear = ~wrong & (least * catalogue.total(held).sqrt() < 0.1 * evidence.roundoff * size)  # of underflow
+    shared, doubt = _shared_factor(catalogue, wanted, used, size.where(is_clear, math.inf))
+    factor_tolerance = _least_factor_tolerance(evidence) + doubt
+    if abs(shared - 1) > factor_tolerance:
+        wrong |= is_clear & (right > share * size)
     is_finite = catalogue.total(used == LARGEST) == 0
     infinite = torch.full_like(off, math.inf)
     ratio = (catalogue.total(used * wanted) / right.square()).where(is_finite & (right > 0), infinite)
@@ -74,12 +88,25 @@ def _compare(
         wrong | misweighted,
         ratio,
         error,
+        (allowed / torch.maximum(right, allowed)).nan_to_num(0.0),
         seen=(size > 0) | (off > 0),
         uneven=catalogue.norm(high - low) > allowed,
         misweighted=misweighted,
         clipped=bool(clip) and (factor < 1 or abs(norm / clip - 1) < 0.01),
         kept_optional=False,
+        factor_tolerance=min(share, factor_tolerance),
     )
+
+
+def _shared_factor(
+    catalogue: Catalogue, wanted: torch.Tensor, used: torch.Tensor, sizes: torch.Tensor
+) -> tuple[float, float]:
+    """The factor that fits all parameters best, and how far chance could have moved it, going by their scatter."""
+    x, y = ((row / sizes[catalogue.owners]).nan_to_num(0.0, 0.0, 0.0) for row in (wanted, used))
+    if int(x.count_nonzero()) < _LEAST_SAMPLES:
+        return 1.0, math.inf
+    shared = float(x @ y / (x @ x))
+    return shared, 5 * float((x * (y - shared * x)).norm() / (x @ x))
 
 
 def _common_factor(catalogue: Catalogue, produced: torch.Tensor, used: torch.Tensor) -> float:

@@ -28,6 +28,14 @@ class WeightJudge:
         self._tiny = numbers(each.tiny for each in formats)[catalogue.owners]
         self._tied = flags(entry.tied for entry in catalogue.entries)
 
+    def _are_roundings(self, gaps: torch.Tensor, values: torch.Tensor, changed: torch.Tensor) -> bool:
+        """As noise leaves them that was added and taken off again, also in a tensor far smaller than the noise."""
+        slots = changed[self._catalogue.owners]
+        if not slots.any():
+            return False
+        gaps, values, precision = gaps[slots], values[slots].abs(), self._precision[slots].max()
+        return bool(gaps.max() <= 4 * precision * values.max() and gaps.norm() <= 2 * precision * values.norm())
+
     def findings(self, weights: Weights, step: int, share: float, after_update: bool) -> Iterator[Mismatch]:
         """`share` is the tolerance of the gradients."""
         catalogue, (model, masters) = self._catalogue, weights
@@ -38,6 +46,8 @@ class WeightJudge:
         gaps = torch.maximum((model.high - masters.high).abs(), (model.low - masters.low).abs()) * both
         stale = catalogue.norm(gaps * (gaps > self._precision * (masters.high.abs() + self._tiny)))
         size = catalogue.norm(masters.high)
+        if not after_update and self._are_roundings(gaps, masters.high, stale > 0):
+            stale.zero_()
         # Tied and tensor-parallel copies get sums that were added in different orders.
         loose = max(_REORDERED_TOLERANCE, share) * size
         spread, deviation = catalogue.norm(masters.high - masters.low), self._counterparts.deviation(masters.high)

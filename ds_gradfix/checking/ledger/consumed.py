@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -23,20 +23,30 @@ class Consumed:
         self._samples = samples
         self.before_first_step: Callable[[], object] = lambda: None  # called at an update's first `read`
         self.stepped = False
+        self.masters: list[Holding] = []  # those that have been read
+        self.claimed_norm: Any = 0.0  # of the whole gradient before clipping, as the framework has it
         self.gradients = samples.row()
         self.squares = self.gradients.new_zeros(len(samples.counts))
 
     def reset(self) -> None:
+        self.masters, self.claimed_norm = [], 0.0
         self.stepped = False
         self.gradients.zero_()
         self.squares.zero_()
 
-    def read(self, masters: Sequence[Holding], with_norms: bool, factor: torch.Tensor | float = 1.0) -> None:
-        """`factor` is what the optimizer will itself multiply the gradients by."""
+    def read(
+        self,
+        masters: Sequence[Holding],
+        with_norms: bool,
+        factor: torch.Tensor | float = 1.0,
+        gradients: Sequence[Holding] | None = None,
+    ) -> None:
+        """`factor` is what the optimizer will itself multiply by. `gradients` are needed where no `.grad` has them."""
         if not self.stepped:
             self.before_first_step()
         self.stepped = True
-        gradients = _gradients_of(masters)
+        self.masters += masters
+        gradients = _gradients_of(masters) if gradients is None else gradients
         self.gradients += self._samples.read(gradients, self._samples.row()) * factor
         if with_norms:
             self.count_in_norm(masters, factor)

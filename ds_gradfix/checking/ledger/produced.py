@@ -7,6 +7,7 @@ import functools
 from typing import Callable, NamedTuple, Sequence
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..hooks import Hooks
 from .doubts import Doubts
@@ -35,7 +36,8 @@ def _is_query() -> bool:
 class Produced:
     def __init__(self, samples: Samples, doubts: Doubts) -> None:
         self._samples, self._doubts = samples, doubts
-        self._hooks: list[Hooks] = []
+        self._hooks = Hooks()
+        self._removers: dict[int, RemovableHandle] = {}
         self._hook_counts: list[int] = []
         self._indices: list[int] = []
         self._values: list[torch.Tensor] = []
@@ -43,6 +45,7 @@ class Produced:
         self._buffers = {
             index: torch.empty_like(places, dtype=parameter.dtype)
             for index, (parameter, places) in enumerate(zip(samples.parameters, samples.places))
+            if samples.stride == 1  # or the buffers themselves would take more
         }
         self._pages = samples.row().repeat(2, 4, 1)
         self._open, self._committed = self._pages
@@ -53,15 +56,17 @@ class Produced:
         self.reset()
 
     def attach(self, hooks: Hooks) -> None:
-        self._hooks = [hooks.child() for _ in self._samples.parameters]
-        self._hook_counts = [0] * len(self._hooks)
+        self._hooks, self._removers = hooks, {}
+        self._hook_counts = [0] * len(self._samples.parameters)
         self.follow_parameters()
 
     def reset(self) -> None:
         self._pages.zero_()
         self.dropped_overflow.zero_()
         self.has_open = False
+        self.scale = 1.0  # for the whole page, once the last stage has told the others
         self.arrivals: collections.Counter[int] = collections.Counter()
+        self.passed_over: set[int] = set()  # autograd came to them with no gradient
         self._indices.clear()
         self._values.clear()
         self._free = self._buffers.copy()
@@ -70,14 +75,18 @@ class Produced:
         """Hook newly thawed parameters, and stay behind the script's own hooks, which may change the gradient."""
         for index, parameter in enumerate(self._samples.parameters):
             if parameter.requires_grad and len(parameter._backward_hooks or ()) != (self._hook_counts[index] or -1):
-                self._hooks[index].remove()
-                self._hooks[index].on_gradient(parameter, functools.partial(self._arrived, index, parameter))
+                if index in self._removers:
+                    self._removers[index].remove()
+                arrived = functools.partial(self._arrived, index, parameter)
+                self._removers[index] = self._hooks.on_gradient(parameter, arrived, or_none=True)
                 self._hook_counts[index] = len(parameter._backward_hooks or ())
 
-    def _arrived(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    def _arrived(self, index: int, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
         with self._doubts:
             task = torch._C._current_graph_task_id()
-            if parameter.requires_grad and (task == self._accumulating_task or not _is_query()):
+            if gradient is None:
+                self.passed_over.add(index)
+            elif parameter.requires_grad and (task == self._accumulating_task or not _is_query()):
                 self._accumulating_task = task
                 if not self._indices:
                     self.on_first_arrival()
@@ -95,7 +104,7 @@ class Produced:
         if not self._indices:
             return
         indices, values, self._indices, self._values = self._indices, self._values, [], []
-        slots, terms = torch.cat([self._samples.slots[index] for index in indices]), torch.cat(values).float() * scale
+        slots, terms = self._samples.slots_of(indices), torch.cat(values).float() * scale
         self._free = self._buffers.copy()
         self.arrivals.update(indices)
         if shares is not None:
@@ -133,4 +142,6 @@ class Produced:
         self._pages[:, SQUARES] *= factor
 
     def page(self) -> torch.Tensor:
-        return self._open + self._committed
+        page = (self._open + self._committed) * self.scale
+        page[SQUARES] *= self.scale
+        return page

@@ -6,21 +6,13 @@ pipelines still tell when a gradient goes to the wrong tensor or micro-batch, an
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
-from .samples import PER_TENSOR, indices, positions, take
+from .samples import PER_TENSOR, Places, take
 
 ACTIVATIONS, GRADIENTS = range(2)
 EARLIER, LATER = range(2)  # the two sides of a boundary; boundary n follows stage n
 VALUES, SQUARES, SEEN = range(3)
-
-
-@functools.lru_cache(maxsize=256)
-def _places(numel: int, device: torch.device) -> torch.Tensor:
-    sampled = positions(numel, PER_TENSOR)
-    return indices((sampled * PER_TENSOR)[:PER_TENSOR], device)
 
 
 def is_followed(value: object) -> bool:
@@ -34,7 +26,7 @@ def is_followed(value: object) -> bool:
 
 class Relay:
     def __init__(self, stages: int, device: torch.device) -> None:
-        self.stages = stages
+        self.stages, self._places = stages, Places()
         self.sums = torch.zeros(stages - 1, 2, 2, 3, PER_TENSOR, dtype=torch.float32, device=device)
         self.scale: torch.Tensor | None = None  # known on the last stage: from raw gradients to PyTorch's
         self.dtypes: set[torch.dtype] = set()
@@ -59,7 +51,7 @@ class Relay:
         self._add(boundary, GRADIENTS, side, self._sample(tensor) * stamp * factor)
 
     def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
-        values = take(tensor.resolve_conj(), _places(tensor.numel(), tensor.device))
+        values = take(tensor.resolve_conj(), self._places.of(tensor, PER_TENSOR))
         return (values.real + values.imag / 2 if values.is_complex() else values).to(self.sums)
 
     def _add(self, boundary: int, kind: int, side: int, values: torch.Tensor) -> None:

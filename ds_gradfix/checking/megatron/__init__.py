@@ -11,12 +11,17 @@ import torch
 from ...registry import Edits, Original
 from ...views.layout import Layout
 from ...views.layout import megatron as layouts
+from .. import foreign
 from ..graphs import outside_graphs
 from ..hooks import Hooks
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from ..ledger.samples import Samples, take
+from ..ledger.tripwire import Tripwire
 from .schedule import ScheduleWatch
+
+_ADDING_LOSSES = ("num_moe_experts", "mtp_num_layers", "dsa_indexer_loss_coeff")
+_TOKEN_MEAN = "Set calculate_per_token_loss, and let the loss function return its sum and its number of tokens"
 
 
 class MegatronJob:
@@ -26,12 +31,20 @@ class MegatronJob:
         self.model = list(chunks.values())
         self.steps_taken = 0
         self._fused_sums: dict[int, torch.Tensor] = {}
+        self._schedule: ScheduleWatch | None = None
+        self._tripwire: Tripwire | None = None
 
     def ranks(self) -> None:
         return None
 
     def stages(self) -> int:
         return layouts.stage_count(self.model)
+
+    def roots(self) -> Mapping[str, Any]:
+        return self._named_chunks
+
+    def reader(self) -> Any:
+        return None if layouts.stage_of_chunk(0) else self.model[0]
 
     def layout(self) -> Layout:
         return layouts.layout_of(self._named_chunks, self._optimizer)
@@ -41,7 +54,10 @@ class MegatronJob:
         config = self._optimizer.config if not members else members[0].config
         is_scaled = config.fp16 or bool(config.loss_scale)
         scale = float(self._loss_scale()) if is_scaled else 1.0
-        return Rules(self.steps_taken + 1, float(config.clip_grad), scale, 1, is_scaled)
+        micro_batches = self._schedule.micro_batches if self._schedule else 1
+        adds_losses = any(getattr(self.model[0].config, name, None) for name in _ADDING_LOSSES)
+        clip = float(config.clip_grad)
+        return Rules(self.steps_taken + 1, clip, scale, micro_batches, is_scaled, _TOKEN_MEAN, adds_losses=adds_losses)
 
     def _loss_scale(self) -> torch.Tensor:
         return self._optimizer.get_loss_scale().reshape(())
@@ -59,10 +75,24 @@ class MegatronJob:
 
     def follow_backward(self, ledger: Ledger, hooks: Hooks, edits: Edits, at_step_start: bool) -> None:
         produced, first, samples = ledger.produced, self.model[0], ledger.samples
+        self._tripwire = tripwire = Tripwire(self._main_gradients, ledger.layout.device)
 
         def book() -> None:
             with ledger.doubts:
                 produced.book(1 / (ledger.layout.replicas * self._loss_scale()))
+                if ledger.may_stop and not first.ddp_config.overlap_grad_reduce:  # or reductions are changing them
+                    tripwire.set()
+
+        def megatrons_call(original: Original, *args: Any, **kwargs: Any) -> Any:
+            """Whatever happens to the gradients between such calls is the script's doing."""
+            if not ledger.may_stop:
+                return original(*args, **kwargs)
+            with ledger.doubts:
+                ledger.touched |= tripwire.is_tripped()
+            result = original(*args, **kwargs)
+            with ledger.doubts:
+                tripwire.set()
+            return result
 
         def clear(slots: torch.Tensor, original: Original, *args: Any, **kwargs: Any) -> Any:
             produced.clear(slots)
@@ -70,8 +100,10 @@ class MegatronJob:
             return original(*args, **kwargs)
 
         def divide_by_tokens(original: Original, scaling_factor: Any) -> Any:
-            produced.rescale(scaling_factor)
-            return original(scaling_factor)
+            with ledger.doubts:
+                produced.rescale(scaling_factor)
+                ledger.token_factor = ledger.token_factor * scaling_factor
+            return megatrons_call(original, scaling_factor)
 
         # Schedules start their passes in several ways, some of which no Python function sees.
         produced.on_first_arrival = lambda: torch.autograd.Variable._execution_engine.queue_callback(book)
@@ -81,18 +113,25 @@ class MegatronJob:
             own = set(map(id, chunk.parameters()))
             slots = samples.spread([id(parameter) in own for parameter in samples.parameters]) > 0
             edits.wrap(chunk, "zero_grad_buffer", functools.partial(clear, slots))
-        edits.wrap(first, "scale_gradients", divide_by_tokens)
-        ScheduleWatch(self.model, ledger).install(edits)
+            edits.wrap(chunk, "finish_grad_sync", megatrons_call)
+            edits.wrap(chunk, "scale_gradients", divide_by_tokens if chunk is first else megatrons_call)
+        self._schedule = ScheduleWatch(self.model, ledger, self._loss_scale)
+        self._schedule.install(edits)
+
+    def _main_gradients(self) -> list[torch.Tensor]:
+        return [each.main_grad for chunk in self.model for each in chunk.parameters() if hasattr(each, "main_grad")]
 
     @contextlib.contextmanager
-    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[], None]) -> Iterator[None]:
+    def updating(self, ledger: Ledger, clips: bool, on_ready: Callable[[bool], None]) -> Iterator[None]:
         def read(original: Original, *args: Any, **kwargs: Any) -> Any:
             """The gradients are unscaled and clipped by now, for all optimizers of a chain and on all ranks."""
             with ledger.doubts:
                 ledger.consumed.read(ledger.masters(), clips)
-            on_ready()
+            on_ready(True)
             return original(*args, **kwargs)
 
+        with ledger.doubts:
+            ledger.touched |= self._tripwire is not None and self._tripwire.is_tripped()
         edits = Edits()
         edits.wrap(self._optimizer, "step_with_ready_grads", read)
         try:
@@ -100,6 +139,16 @@ class MegatronJob:
         finally:
             edits.undo()
             self._fused_sums.clear()
+
+    def runs_foreign_code(self) -> bool:
+        finalize = self.model[0].config.finalize_model_grads_func
+        objects = [*self.model, self._optimizer, *layouts.members_of(self._optimizer)]
+        is_own = finalize is not None and foreign.is_foreign(finalize, "megatron")
+        return is_own or foreign.replaces_methods(objects, "megatron")
+
+    def lets_script_at_gradients(self) -> bool:
+        """The inner optimizers' hooks run after the check has read the gradients."""
+        return foreign.has_hooks((), (each for chunk in self.model for each in chunk.parameters()), "megatron")
 
     def monitor(self, worst_error: float) -> None:
         """Megatron-Core has no monitor."""

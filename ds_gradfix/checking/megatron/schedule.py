@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from megatron.core.pipeline_parallel import schedules
@@ -15,6 +15,7 @@ from ..audit.cuts import tensors_in
 from ..hooks import Hooks, wrap_unaliased
 from ..ledger import Ledger
 from ..ledger.relay import EARLIER, LATER, is_followed
+from ..loss.terms import Terms
 
 
 class _Stamp(NamedTuple):
@@ -28,8 +29,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 class ScheduleWatch:
-    def __init__(self, chunks: Sequence[Any], ledger: Ledger) -> None:
-        self._ledger, self._relay = ledger, ledger.relay
+    def __init__(self, chunks: Sequence[Any], ledger: Ledger, loss_scale: Callable[[], torch.Tensor]) -> None:
+        self._ledger, self._relay, self._loss_scale = ledger, ledger.relay, loss_scale
+        self.micro_batches = 1  # of the latest step
         self._stages = {id(chunk): stage_of_chunk(index) for index, chunk in enumerate(chunks)}
         self._inputs, self._outputs = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # the stamp of each tensor
 
@@ -49,8 +51,11 @@ class ScheduleWatch:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        stage = self._stages.get(id(model)) if torch.is_grad_enabled() else None
+        stage = (
+            self._stages.get(id(model)) if torch.is_grad_enabled() and self._ledger.doubts.allow_watching() else None
+        )
         if stage is not None:
+            self.micro_batches = num_microbatches
             with self._ledger.doubts:
                 self._ledger.produced.follow_parameters()
                 self._stamp(self._inputs, stage - 1, LATER, input_tensor)
@@ -75,16 +80,24 @@ class ScheduleWatch:
                 if isinstance(result, (tuple, list)) and getattr(result[0], "requires_grad", False):
                     # With three results, the loss is a sum over tokens and the second result is their count.
                     is_sum = len(result) == 3 and not model.config.calculate_per_token_loss
-                    note = functools.partial(self._note_loss, result[1] if is_sum else 1, count)
-                    Hooks().on_gradient(result[0], note)
+                    terms = [Terms(result[0], count, self._ledger.doubts)] if result[0].grad_fn else []
+                    note = functools.partial(self._note_loss, result[1] if is_sum else 1, count, terms)
+                    Hooks(self._ledger.doubts).on_gradient(result[0], note)
             return result
 
         return output, loss_func and watched
 
-    def _note_loss(self, tokens: Any, count: int, gradient: torch.Tensor) -> None:
-        """For the report alone: the weights are Megatron's to define."""
+    def _note_loss(self, tokens: Any, count: int, terms: list[Terms], gradient: torch.Tensor) -> None:
+        """The loss's own weight is for the report alone: it is Megatron's to define."""
+        self._ledger.loss_weights.append(((gradient.detach().float() * tokens).reshape(-1)[0], 1 / count))
+        if terms:  # taken out, since this hook and the graph would otherwise hold each other
+            torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._note_terms, terms.pop()))
+
+    def _note_terms(self, terms: Terms) -> None:
         with self._ledger.doubts:
-            self._ledger.loss_weights.append(((gradient.detach().float() * tokens).reshape(-1)[0], 1 / count))
+            layout = self._ledger.layout
+            factor = layout.data_ranks / layout.replicas / self._loss_scale()
+            self._ledger.passes.append(terms.weights(lambda node: factor))
 
     def _backward(
         self,

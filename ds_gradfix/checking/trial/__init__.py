@@ -10,6 +10,7 @@ class Status(NamedTuple):
 
     rank: int
     ranks: int
-    checks: list[dict[str, Any]]  # a summary of each check that this rank speaks for
+    checks: list[dict[str, Any]]  # a summary of each check that this rank takes part in
     acted: dict[str, int]
+    changed: list[str]  # the patches that have changed results
     ended: str | None  # why the rank has stopped: "" if all steps are checked, None while it runs

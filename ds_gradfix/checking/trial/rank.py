@@ -14,8 +14,8 @@ from _ds_gradfix_boot.trial import NEWS, Membership
 
 from ... import log
 from ...registry import Edits
-from ...registry.activity import report
-from .. import automatic, words
+from ...registry.activity import changed_results, report
+from .. import listeners, words
 from . import Status
 from .unseen import UnseenTraining
 
@@ -35,17 +35,19 @@ class Rank:
         self._unchecked_steps = 0
 
     def install(self) -> None:
-        automatic.listeners.append(self._follow)
+        listeners.append(self._follow)
         self._unseen.install()
 
     def _follow(self, check: Check, job: Job) -> None:
-        self._checks.append(check)
+        self._checks = [each for each in self._checks if not each.was_replaced] + [check]
         self._membership.has_engine = True
         self._unseen.engine_built(getattr(job.model, "gradient_accumulation_steps", lambda: 1)())
         job.follow_steps(self._edits, functools.partial(self._step, check), lambda: None)
         self._post()
 
     def _step(self, check: Check, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if check not in self._checks:
+            return original(*args, **kwargs)
         self._unchecked_steps += check.finished
         with self._unseen.seen_step():
             result = original(*args, **kwargs)
@@ -57,9 +59,9 @@ class Rank:
         return result
 
     def _post(self, ended: str | None = None) -> None:
-        summaries = [_summary(check) for check in self._checks if check.speaks]
+        summaries = [_summary(check) for check in self._checks]
         ranks = max((check.ranks for check in self._checks), default=1)
-        status = Status(log.rank(), ranks, summaries, report(), ended)
+        status = Status(log.rank(), ranks, summaries, report(), changed_results(), ended)
         self._membership.post(f"{NEWS}{status.rank}", status._asdict())
 
     def _end(self, why: str) -> NoReturn:
@@ -81,11 +83,15 @@ def _finite(number: float) -> float | None:
 def _summary(check: Check) -> dict[str, Any]:
     found = check.report
     return {
+        "id": check.key,
         "verdict": found.verdict,
         "reason": check.reason or None,
         "steps": found.steps,
         "parameters": len(found.parameters),
         "worst_error": _finite(found.worst_error),
+        "tolerance": found.tolerance,
+        "loss_is_judged": found.loss_is_judged,
+        "notes": found.notes,
         "findings": [{**f._asdict(), "ratio": _finite(f.ratio), "error": _finite(f.error)} for f in found.findings],
         "audit_findings": [finding._asdict() for finding in found.audit_findings],
         "loss_weights": [weight._asdict() for weight in found.loss_weights],

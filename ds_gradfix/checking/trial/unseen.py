@@ -15,7 +15,7 @@ from ...registry import Edits
 FEW_STEPS, MANY_STEPS = 10, 100
 WARM_UP_SECONDS = 20.0  # a script may fit something small, in up to MANY_STEPS, before it builds its engine
 PASSES_FOR_A_STEP = 10  # at least; an engine may accumulate more
-_FOLLOWED = "It follows engines that get their optimizer in deepspeed.initialize, and get_megatron_optimizer's result"
+_FOLLOWED = "It follows the optimizers that an engine has set up, and get_megatron_optimizer's result, alone or chained"
 
 
 class UnseenTraining:

@@ -6,7 +6,7 @@ import argparse
 import json
 import signal
 
-from ...checking.options import CheckOptions
+from ...checking.options import ACCEPTABLE, CheckOptions
 from ...checking.report import MATCH, MISMATCH
 from ...errors import SettingsError
 from ..run import command_in
@@ -19,6 +19,9 @@ _NOT_JUDGED = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=RUNS, help="make only this run")
     parser.add_argument("--steps", type=int, default=CheckOptions().steps, help="optimizer steps to check (default: 3)")
+    parser.add_argument(
+        "--accept", choices=ACCEPTABLE, action="append", default=[], help="a mismatch that is meant; may be repeated"
+    )
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end a run that takes longer (default: never)")
     parser.add_argument(
         "--in-place", action="store_true", help="make one run, on your real files, in place of two in a throwaway view"
@@ -39,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
     endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]  # `nohup`
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
-        trials = Trials(command, options.steps, options.timeout, options.in_place)
+        trials = Trials(command, options.steps, options.accept, options.timeout, options.in_place)
         runs = [trials.run(name) for name in names]
     finally:
         for number, handler in handlers.items():

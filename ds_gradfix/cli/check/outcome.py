@@ -27,7 +27,16 @@ class TrialRun:
 
     @property
     def checks(self) -> list[dict[str, Any]]:
-        return [check for status in self.statuses for check in status.checks]
+        """Each once, as its lowest rank on this host has it."""
+        found: dict[str, dict[str, Any]] = {}
+        for check in (check for status in self.statuses for check in status.checks):
+            found.setdefault(check["id"], {key: value for key, value in check.items() if key != "id"})
+        return list(found.values())
+
+    @property
+    def changed(self) -> list[str]:
+        """The patches that changed results, on any rank."""
+        return sorted({patch for status in self.statuses for patch in status.changed})
 
     @property
     def verdict(self) -> str:

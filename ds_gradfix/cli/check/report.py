@@ -4,25 +4,40 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from ...checking.options import ACCEPTABLE
 from ...checking.report import MATCH, MISMATCH, LossWeight
 from ...checking.words import loss_weights
 from .outcome import FAILED, TrialRun
 
-NEVER_COVERED = "the loss itself, backward inside the model, the optimizer's own arithmetic, and later steps"
+NEVER_COVERED = "what the loss computes, backward inside the model, the optimizer's own arithmetic, and later steps"
 _CONCLUSIONS = {
-    (MATCH, MATCH): "This job's gradients are right, with and without the patches.",
-    (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them it is right.",
-    (FAILED, MATCH): "Without the patches this job fails. With them its gradients are right.",
+    (MATCH, MATCH): "With and without the patches, {good}.",
+    (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them {good}.",
+    (FAILED, MATCH): "Without the patches this job fails. With them {good}.",
     (MISMATCH, MISMATCH): "This job trains on wrong gradients, and the patches do not mend it.",
     (MATCH, MISMATCH): "The patches make this job wrong. Run it with DS_GRADFIX=0, and please report this.",
 }
+_RIGHT, _NO_LOSS_SEEN = "its gradients are right", "its gradients are those of its loss, which was not judged"
 
 
 def as_text(runs: Sequence[TrialRun]) -> str:
-    conclusion = _CONCLUSIONS.get((runs[0].verdict, runs[-1].verdict)) if len(runs) == 2 else None
     # The output of a failed stock run would only bury the news that the patched one is right.
-    parts = [*_excerpts(runs[-1]), *map(_section, runs)]
-    return "\n\n".join([*parts, f"Never covered: {NEVER_COVERED}.", *filter(None, [conclusion])])
+    parts = [*_excerpts(runs[-1]), *map(_section, runs), f"Never covered: {NEVER_COVERED}."]
+    return "\n\n".join(filter(None, [*parts, _conclusion(*runs) if len(runs) == 2 else ""]))
+
+
+def _conclusion(stock: TrialRun, patched: TrialRun) -> str:
+    findings = [finding for check in patched.checks for finding in check["findings"]]
+    if findings and all(finding["of"] in ACCEPTABLE for finding in findings):
+        both = "" if stock.verdict == MISMATCH else " Without the patches the check did not get to see it."
+        return f"The fault lies in this job's loss, loop or model, where no patch reaches.{both}"
+    if stock.verdict == patched.verdict == MATCH and patched.changed:
+        return (
+            f"The check found no fault in either run, but {', '.join(patched.changed)} changed the results: "
+            "without the patches this job has a fault that the check does not cover."
+        )
+    good = _RIGHT if all(check["loss_is_judged"] for check in patched.checks) else _NO_LOSS_SEEN
+    return _CONCLUSIONS.get((stock.verdict, patched.verdict), "").format(good=good)
 
 
 def _excerpts(run: TrialRun) -> list[str]:
@@ -82,6 +97,7 @@ def _run_as_json(run: TrialRun) -> dict[str, Any]:
         "reason": (run.failure or run.ended_early or None) if run.is_judged else _reason(run),
         "checks": run.checks,
         "patches_acted": run.acted,
+        "patches_changed_results": run.changed,
         "skipped_saves": run.skipped_uploads,
         "refused_writes": run.refused_writes,
         "first_error": run.first_error or None,

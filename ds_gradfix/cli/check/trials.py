@@ -25,13 +25,15 @@ from .watch import Watcher
 
 _BASH_HOOK = Path(__file__).resolve().with_name("outside_the_view.bash")
 _WAYS_OUT = """Containers often forbid it. Nothing was run, and there are two ways out:
-  Check inside the real job:  DS_GRADFIX=1 DS_GRADFIX_CHECK=1 YOUR COMMAND
+  Check inside the real job:  DS_GRADFIX=1 YOUR COMMAND
   Run it once on your real files, and stop after the checked steps:  ds-gradfix check --in-place -- YOUR COMMAND"""
 
 
 class Trials:
-    def __init__(self, command: Sequence[str], steps: int, timeout: float | None, in_place: bool) -> None:
-        self._command, self._steps, self._timeout = command, steps, timeout
+    def __init__(
+        self, command: Sequence[str], steps: int, accept: Sequence[str], timeout: float | None, in_place: bool
+    ) -> None:
+        self._command, self._steps, self._accept, self._timeout = command, steps, accept, timeout
         try:
             self._view = None if in_place else View(command)
         except NoView as error:
@@ -61,7 +63,7 @@ class Trials:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ds_gradfix-trial-", dir=parent)))
             order = stack.enter_context(open(folder / trial.ORDER, "w"))
-            json.dump({"patched": patched, "steps": self._steps}, order)
+            json.dump({"patched": patched, "steps": self._steps, "accept": self._accept}, order)
             order.flush()
             if self._view is None:
                 try:

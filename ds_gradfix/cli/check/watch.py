@@ -25,7 +25,7 @@ _EXIT_SECONDS = 30.0  # for a job to end by itself, once a rank has raised
 _UNREACHED_SECONDS = 10.0  # a launch script may use torch briefly in some other Python
 _OUTSIDE = (
     "a process of the job started outside the view, as on another host or under srun, and was ended before its script "
-    "began. Check on one host, or inside the real job with DS_GRADFIX_CHECK=1, or with --in-place"
+    "began. Check on one host, or inside the real job with DS_GRADFIX=1, or with --in-place"
 )
 
 

@@ -62,11 +62,13 @@ class Layout(NamedTuple):
     parameters: Sequence[Placed]
     device: torch.device
     replicas: float  # what the sum of the ranks' gradients is divided by
+    data_ranks: int  # that read different samples
     dtypes: frozenset[torch.dtype]  # in which gradients are summed or sent
     masters: Callable[[], Sequence[Holding]]  # the tensors that the inner optimizers step
     weights: Callable[[], Sequence[Holding]]  # the tensors that the model computes with
     only_clipped: Callable[[], Sequence[Holding]] = tuple  # in no optimizer, but part of the clipping norm
     drops_frozen: bool = True  # the optimizer forgot the parameters that were frozen when it was built
+    steps_in_parts: bool = False  # some masters are updated before the others have their gradients
     gathers_late: bool = False  # updated weights arrive only when the next forward pass needs them
 
 

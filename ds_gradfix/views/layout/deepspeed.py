@@ -54,11 +54,13 @@ def layout_of(engine: Any, optimizers: Optimizers) -> Layout:
         placed,
         torch.device(engine.device),
         replicas=data_ranks if getattr(engine, "gradient_average", True) else 1,
+        data_ranks=int(data_ranks),
         dtypes=frozenset(_dtypes(engine, optimizers)),
         masters=optimizers.masters,
         weights=lambda: list(map(functools.partial(_weights, gathers_exactly), parameters)),
         only_clipped=tuple if optimizers.is_wrapped else outside_the_optimizer,
         drops_frozen=optimizers.is_wrapped,
+        steps_in_parts=bool(engine.zero_optimization_stage()) and len(optimizers.masters()) > 1,
     )
 
 
@@ -71,18 +73,18 @@ def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
     inner = type(optimizers.inner[0]).__name__
     if inner in _COMPRESSING_OPTIMIZERS:
         yield f"{inner} reduces the gradients itself"
-    if "muon" in inner.lower() and engine.zero_optimization_stage():
-        yield "under ZeRO, Muon's gradients are orthogonalised before the optimizer gets them"
+    if optimizers.hides_muons_gradients(engine):
+        yield "this ZeRO makes Muon's update before it has the step's clipped gradient; zero-muon-update mends that"
     if any(getattr(engine.optimizer, flag, False) for flag in ("fused_adam_legacy", "fused_lamb_legacy")):
         yield f"{inner} takes its gradients as arguments"
     if _is_on(engine, "zero_quantized_gradients"):
-        yield "zero_quantized_gradients changes the gradients on purpose"
+        yield "zero_quantized_gradients changes the gradients on purpose; turn it off for a check"
     if uses_deepcompile(engine):
-        yield "DeepCompile reduces the gradients inside the compiled graph"
+        yield "DeepCompile reduces the gradients inside the compiled graph; turn compile.deepcompile off for a check"
     if _is_on(engine, "amp_enabled"):
         yield "Apex AMP keeps master copies of its own"
     if getattr(engine.optimizer, "swap_optimizer", False):
-        yield "the master copies are swapped to NVMe"
+        yield "the master copies are swapped to NVMe; offload them to the CPU for a check"
     if vars(engine).get("_replicated_kv_reducers"):
         yield "some tensor-parallel ranks share key and value heads"
     if engine.has_moe_layers and engine.mp_world_size > (

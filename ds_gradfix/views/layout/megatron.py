@@ -23,7 +23,13 @@ from . import (
 )
 
 _OPTIMIZERS = ("FP32Optimizer", "Float16OptimizerWithFloat16Params", "DistributedOptimizer")
-_HIDING_GRADIENTS = ("delay_wgrad_compute", "defer_embedding_wgrad_compute", "enable_cuda_graph", "external_cuda_graph")
+_HIDING_GRADIENTS = (
+    "delay_wgrad_compute",
+    "overlap_dispatch_backward_with_experts_wgrad",
+    "defer_embedding_wgrad_compute",
+    "enable_cuda_graph",
+    "external_cuda_graph",
+)
 
 
 def members_of(optimizer: Any) -> list[Any]:
@@ -59,6 +65,7 @@ def layout_of(chunks: Mapping[str, Any], optimizer: Any) -> Layout:
         placed,
         parameters[0].device,
         replicas=1 if first.config.calculate_per_token_loss else data_ranks,
+        data_ranks=data_ranks,
         dtypes=frozenset(each.main_grad.dtype for each in parameters if hasattr(each, "main_grad")),
         masters=lambda: [holding for member in members for holding in _masters(member)],
         weights=lambda: list(map(whole, parameters)),
@@ -70,14 +77,18 @@ def _obstacles(chunks: Sequence[Any], members: Sequence[Any]) -> Iterator[str]:
     for chunk in chunks:
         if type(chunk).__name__ not in ("DistributedDataParallel", "DDP") or not hasattr(chunk, "ddp_config"):
             yield f"a chunk is a {type(chunk).__name__}, not Megatron's DistributedDataParallel"
-        yield from (f"{flag} hides gradients from autograd" for flag in _HIDING_GRADIENTS if _flag(chunk, flag))
+        yield from (
+            f"{flag} writes gradients past autograd; turn it off for a check"
+            for flag in _HIDING_GRADIENTS
+            if _flag(chunk, flag)
+        )
         if getattr(chunk.config, "cuda_graph_impl", "none") != "none":
-            yield "CUDA graphs hide gradients from autograd"
+            yield 'CUDA graphs write gradients past autograd; set cuda_graph_impl to "none" for a check'
     for member in members:
         if type(member).__name__ not in _OPTIMIZERS:
             yield f"the optimizer is a {type(member).__name__}, whose layout is not known"
         if _flag(member, "use_precision_aware_optimizer"):
-            yield "use_precision_aware_optimizer keeps the master copies inside the optimizer"
+            yield "use_precision_aware_optimizer keeps the master copies inside the optimizer; turn it off for a check"
     if not parallel_state.model_parallel_is_initialized():
         yield "the process groups are not those of parallel_state"
     data_ranks = parallel_state.get_data_parallel_group(with_context_parallel=True)

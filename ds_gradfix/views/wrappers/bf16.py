@@ -24,6 +24,9 @@ class Bf16Wrapper(Wrapper):
         ranks = map(get_rank, optimizer.real_dp_process_group)
         return list(map(laid_end_to_end, optimizer.fp32_groups_flat_partition, optimizer.bf16_groups, ranks))
 
+    def muon_method(self) -> str:
+        return self._if_present("_prepare_muon_updates")
+
     def loss_scale(self) -> float:
         return 1.0
 

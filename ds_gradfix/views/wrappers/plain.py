@@ -50,6 +50,17 @@ class Wrapper:
         """The tensors that the inner optimizer steps."""
         return list(map(whole, self.parameters()))
 
+    def muon_method(self) -> str:
+        """The wrapper's method that turns a step's gradients into Muon's updates, on releases that have one."""
+        return ""
+
+    def sums_for_muon(self) -> list[Holding] | None:
+        """The gradients as that method finds them, with the loss scale. None if they are in the masters' `.grad`."""
+        return None
+
+    def _if_present(self, method: str) -> str:
+        return method if hasattr(self._optimizer, method) else ""
+
     def loss_scale(self) -> float:
         """What the next step will divide the gradients by."""
         holder = getattr(self._optimizer, "loss_scaler", None) or getattr(self._optimizer, "loss_scale_config", None)

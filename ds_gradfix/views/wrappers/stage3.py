@@ -36,6 +36,16 @@ class Stage3Wrapper(Wrapper):
     def masters(self) -> list[Holding]:
         return list(map(_holding, self._optimizer.fp32_partitioned_groups_flat, self._optimizer.fp16_groups))
 
+    def muon_method(self) -> str:
+        return self._if_present("_apply_muon_to_accumulated_grads")
+
+    def sums_for_muon(self) -> list[Holding] | None:
+        if self._optimizer.offload_optimizer:
+            return None
+        return [
+            Holding(partitions_of(self._optimizer)[each.ds_id], (partition_of(each),)) for each in self.parameters()
+        ]
+
     def shards_gradients(self) -> bool:
         return True
 

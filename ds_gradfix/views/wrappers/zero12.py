@@ -27,6 +27,9 @@ class Zero12Wrapper(Wrapper):
         masters = optimizer.single_partition_of_fp32_groups
         return list(map(laid_end_to_end, masters, optimizer.round_robin_bit16_groups, ranks, offsets))
 
+    def muon_method(self) -> str:
+        return self._if_present("_apply_muon_updates_cpu_offload") if self._optimizer.cpu_offload else ""
+
     def shards_gradients(self) -> bool:
         return self._optimizer.partition_gradients
 

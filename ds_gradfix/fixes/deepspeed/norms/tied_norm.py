@@ -6,6 +6,8 @@ from operator import attrgetter
 from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
+from ....views.wrappers import wrapper_of
+from ....views.wrappers.plain import loose_gradients
 from . import seams
 
 _INDEX_TIES = Target("deepspeed.runtime.pipe.module:PipelineModule._index_tied_modules")
@@ -32,16 +34,24 @@ def _mark(parameters: list[Any], as_copies: bool = True) -> None:
 def _step(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
     untied = _UNTIED.of(engine)
     _mark(untied, as_copies=False)
+    trained = [parameter for parameter in untied if parameter.requires_grad and engine.gradient_clipping() > 0]
+    # A stage that uses only the layer's tied weight adds nothing to the norm, counted or not.
+    are_used = [] if not trained or _HAS_CLIPPED.of(engine) else [each.any() for each in _gradients(engine, trained)]
     result = original(engine, *args, **kwargs)
-    if engine.gradient_clipping() > 0 and any(parameter.requires_grad for parameter in untied):
-        _report(engine)
+    if trained:
+        _report(engine, are_used)
     return result
 
 
-def _report(engine: Any) -> None:
+def _gradients(engine: Any, parameters: list[Any]) -> list[Any]:
+    loose = [gradient for parameter in parameters for gradient in loose_gradients(parameter)]
+    return [each for each in (*loose, *wrapper_of(engine.optimizer).sums(set(parameters))) if not each.is_sparse]
+
+
+def _report(engine: Any, are_used: list[Any]) -> None:
     """fp32 without ZeRO keeps no norm. There pipeline-clip-norm says when clipping takes hold."""
-    norm = None if _HAS_CLIPPED.of(engine) else engine.get_global_grad_norm()
-    if norm is not None and norm > engine.gradient_clipping():
+    norm = engine.get_global_grad_norm() if are_used else None
+    if norm is not None and norm > engine.gradient_clipping() and any(are_used):
         _HAS_CLIPPED.set(engine, True)
         PATCH.changed_results(on_every_rank=False)
     else:
