@@ -59,6 +59,7 @@ def start() -> None:
         for name in FRAMEWORK_MODULES:
             when_imported(name, _switch_on)
     when_imported("deepspeed", _watch_config)
+    when_imported("accelerate.utils.deepspeed", _watch_trainers_config)
     when_imported("accelerate.utils.launch", _watch_launcher)
     if variable("DS_GRADFIX_CHECK") not in ("", "0"):
         from . import check_watch
@@ -82,6 +83,12 @@ def _watch_config() -> None:
     from . import config_watch
 
     config_watch.install()
+
+
+def _watch_trainers_config() -> None:
+    from . import config_watch
+
+    config_watch.install_in_accelerate()
 
 
 def _watch_launcher() -> None:

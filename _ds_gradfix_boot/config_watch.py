@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import sys
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 from . import CONFIG_KEY, load, variable
 
@@ -40,9 +40,8 @@ def _flag_from_accelerate(is_loaded: bool) -> dict[str, Any]:
     return {}
 
 
-def install() -> None:
-    """Every form of config (dict, path, base64, command line) is parsed by this class before an engine is built."""
-    config_class: Any = getattr(sys.modules.get("deepspeed.runtime.config"), "DeepSpeedConfig", None)
+def _after_parsing(module: str, class_name: str, watch: Callable[[Any], None]) -> None:
+    config_class: Any = getattr(sys.modules.get(module), class_name, None)
     if config_class is None or getattr(config_class.__init__, "_watches_for_gradfix", False):
         return
     parse = config_class.__init__
@@ -50,12 +49,31 @@ def install() -> None:
     @functools.wraps(parse)
     def parse_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
         parse(self, *args, **kwargs)
-        config, is_loaded = getattr(self, "_param_dict", {}), "ds_gradfix" in sys.modules
-        flag = flag_in(config)
-        if not flag and (flag := _flag_from_accelerate(is_loaded)):
-            self._param_dict = {**config, **flag}
-        if is_loaded or flag:
-            load("ds_gradfix.activation").follow_flag(flag)
+        watch(self)
 
     parse_and_watch._watches_for_gradfix = True  # type: ignore[attr-defined]
     config_class.__init__ = parse_and_watch
+
+
+def _follow_engines_config(parsed: Any) -> None:
+    config, is_loaded = getattr(parsed, "_param_dict", {}), "ds_gradfix" in sys.modules
+    flag = flag_in(config)
+    if not flag and (flag := _flag_from_accelerate(is_loaded)):
+        parsed._param_dict = {**config, **flag}
+    if is_loaded or flag:
+        load("ds_gradfix.activation").follow_flag(flag)
+
+
+def _follow_trainers_config(parsed: Any) -> None:
+    if flag := flag_in(parsed.config) or _flag_from_accelerate("ds_gradfix" in sys.modules):
+        load("ds_gradfix.activation").select_by_flag(flag)
+
+
+def install() -> None:
+    """Every form of config (dict, path, base64, command line) is parsed by this class before an engine is built."""
+    _after_parsing("deepspeed.runtime.config", "DeepSpeedConfig", _follow_engines_config)
+
+
+def install_in_accelerate() -> None:
+    """Trainers read the config long before DeepSpeed does, and have chosen their optimizer by then."""
+    _after_parsing("accelerate.utils.deepspeed", "HfDeepSpeedConfig", _follow_trainers_config)

@@ -37,7 +37,6 @@ EVENTS = """\
 KINDS = {  # by `mends` and `silent`
     (True, True): "**Silent:** ",
     (True, False): "",
-    (False, True): "Warning only: ",
     (False, False): "Speed only: ",
 }
 

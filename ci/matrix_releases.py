@@ -52,9 +52,11 @@ RELEASES = [
     Release("torch", "installed", OLD._replace(remark="")),
     Release("torch", "installed"),
     Release("tensor_parallel", "installed"),
-    # Lightning's two packages hold the same code, so one stands for the past. The other trainers' patches only warn.
+    # Lightning's two packages hold the same code, so one stands for the past.
     *(Release("pytorch-lightning", v) for v in ("2.1.4", "2.3.3", "2.5.6", "installed")),
     Release("lightning", "installed"),
+    Release("accelerate", "installed"),
+    Release("transformers", "installed"),
 ]
 NEWEST = [
     Release("deepspeed", "newest"),

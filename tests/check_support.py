@@ -79,6 +79,7 @@ def verdicts_on(framework, fixture, plugin):
 def with_an_optimizer():
     """Most of Megatron's fixtures compare gradients and take no step. This gives them steps that move no weight."""
     from ds_gradfix.verify.fixtures.megatron import jobs
+    from ds_gradfix.verify.fixtures.megatron.stand_ins import stand_in_for_cuda_types
 
     def run_schedule(chunks, *args, original=jobs.run_schedule, **kwargs):
         from megatron.core import optimizer
@@ -96,9 +97,3 @@ def with_an_optimizer():
         original(chunks, *args, **kwargs)
 
     jobs.run_schedule = run_schedule
-
-
-def stand_in_for_cuda_types():
-    """The optimizers take only tensors that call themselves CUDA tensors."""
-    kind = torch.Tensor.type
-    torch.Tensor.type = lambda t, *a, **k: kind(t, *a, **k) if a or k else kind(t).replace("torch.", "torch.cuda.")

@@ -58,13 +58,19 @@ def switch_on() -> None:
             when_imported(framework.module, _framework_imported)
 
 
-def follow_flag(flag: Mapping[str, Any]) -> None:
-    """Called for each config that DeepSpeed parses. An empty flag leaves the selection as it is."""
-    if settings.forced_off():
-        return
-    wanted = settings.from_flag(flag, known_ids)
+def select_by_flag(flag: Mapping[str, Any]) -> settings.Settings | None:
+    """An empty flag leaves the selection as it is."""
+    wanted = None if settings.forced_off() else settings.from_flag(flag, known_ids)
     if wanted is not None:
         _select(settings.selection(wanted, "the DeepSpeed config", known_ids))
+    return wanted
+
+
+def follow_flag(flag: Mapping[str, Any]) -> None:
+    """Called for each config that DeepSpeed parses."""
+    if settings.forced_off():
+        return
+    wanted = select_by_flag(flag)
     CHECKS.watch(is_asked_for=wanted is not None and bool(wanted.audit or wanted.check))
     _announcer.note_use(DEEPSPEED)
 

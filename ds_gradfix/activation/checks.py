@@ -12,6 +12,7 @@ from _ds_gradfix_boot.import_hook import when_imported
 from ..checking import options
 from ..fixes import DEEPSPEED, MEGATRON
 from ..registry import Edits, Framework, Original, Registry, State
+from ..views.megatron import optimizers_in
 from . import settings
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Checks:
         return optimizer
 
     def optimizer_built(self, chunks: list[Any], optimizer: Any) -> None:
-        for member in _members_of(optimizer):
+        for member in optimizers_in(optimizer):
             self._members[member] = chunks, weakref.ref(optimizer)
         if type(optimizer) not in self._loading:
             self._loading.add(type(optimizer))
@@ -109,7 +110,7 @@ class Checks:
     def _chain(self, original: Original, chain: Any, *args: Any, **kwargs: Any) -> None:
         """Megatron's Muon, among others, takes the members of a finished optimizer into a new one."""
         original(chain, *args, **kwargs)
-        known = [self._members[member] for member in _members_of(chain) if member in self._members]
+        known = [self._members[member] for member in optimizers_in(chain) if member in self._members]
         for chunks, optimizer in known:
             _end_check(chunks, optimizer())
         if known:
@@ -117,7 +118,7 @@ class Checks:
 
     def _resume_optimizer(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(optimizer, *args, **kwargs)
-        chunks, followed = next(filter(None, map(self._members.get, _members_of(optimizer))), (None, None))
+        chunks, followed = next(filter(None, map(self._members.get, optimizers_in(optimizer))), (None, None))
         if chunks is not None and followed is not None and followed() is optimizer:
             self.optimizer_built(chunks, optimizer)
         return result
@@ -156,11 +157,6 @@ class Checks:
             if patch.silent and decisions[patch.id].is_unasked_for and may_expose(facts, patch.configs)
         ]
         return Standing(is_chosen or bool(selection.off_because), not why_untested(framework, version), tuple(missing))
-
-
-def _members_of(optimizer: Any) -> list[Any]:
-    links = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if links is None else [member for link in links for member in _members_of(link)]
 
 
 def _end_check(model: Any, optimizer: Any) -> None:

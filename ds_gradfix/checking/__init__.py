@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Collection
+from typing import TYPE_CHECKING, Any, Collection
 
 from .options import from_mapping
 
 if TYPE_CHECKING:
-    from .job import Job
     from .session import Check
-
-listeners: list[Callable[[Check, Job], None]] = []  # told of each new check; each gets a `Job` of its own
 
 
 def check(

@@ -15,6 +15,7 @@ from ..registry import shape
 def is_foreign(function: Any, package: str) -> bool:
     return shape.outsider(function, package) not in (
         None,
+        "builtins",
         "_ds_gradfix_boot.check_watch",
         "_ds_gradfix_boot.config_watch",
     )

@@ -8,10 +8,10 @@ from typing import Any, Callable
 from torch import nn
 
 from ..errors import SettingsError
-from . import listeners
 from .audit.frameworks import is_engine, roots_of
 from .certainty import Standing
 from .job import Job
+from .listeners import listeners
 from .options import CheckOptions
 from .session import Check
 

@@ -48,7 +48,7 @@ LIGHTNING, PYTORCH_LIGHTNING = (  # one code base, published under two names
     )
     for name, module in (("lightning", "lightning.pytorch"), ("pytorch-lightning", "pytorch_lightning"))
 )
-# These two only get warnings, and so are never announced.
+# These two act only under DeepSpeed, whose start-up line speaks for them.
 ACCELERATE = Framework("accelerate", "accelerate", f"{__name__}.trainers.accelerate", "1.16.0")
 TRANSFORMERS = Framework("transformers", "transformers.trainer", f"{__name__}.trainers.transformers", "5.27.1")
 

@@ -46,7 +46,7 @@ class Patch(NamedTuple):
     handlers: tuple[Handler, ...] = ()
     listeners: tuple[Listener, ...] = ()
     shares: tuple[Shared, ...] = ()
-    mends: bool = True  # False for one that only saves time or memory or, with `silent`, only warns
+    mends: bool = True  # False for one that only saves time or memory
     protocol: int = 0  # set if the patch changes what ranks send, and raised with each change to that
     replaces: tuple[str, ...] = ()  # patches of the same framework that are not needed while this one is on
 

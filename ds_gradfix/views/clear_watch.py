@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 import weakref
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import torch
 from torch.nn import Parameter
@@ -36,6 +37,8 @@ class ClearWatch:
         self.found_absent: dict[int, tuple[str, int]] = {}
         self.found_present: dict[int, tuple[str, int]] = {}
         self.cleared_all = False
+        self.first_clear: tuple[object, ...] = ()  # the calls that led to it, if `notes_calls`
+        self.notes_calls = False
         self.inner_optimizer: Any = None
         if inner_optimizer is not None:
             self.follow(inner_optimizer)
@@ -59,6 +62,10 @@ class ClearWatch:
         if not _open and vars(Parameter).get("grad") is _WATCHED_GRAD:
             del Parameter.grad
 
+    def note_clear(self) -> None:
+        if self.notes_calls and not self.first_clear:
+            self.first_clear = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe()))
+
     def has_seen_a_clear_of(self, parameters: Iterable[Param]) -> bool:
         return self.cleared_all or not self.cleared.isdisjoint(map(id, parameters))
 
@@ -67,7 +74,7 @@ class ClearWatch:
         emptied = {*self.cleared, *self.found_absent}
         return self.cleared_all or (bool(self.cleared) and emptied.issuperset(map(id, parameters)))
 
-    def clears_among(self, parameters: Iterable[Param], finds_zeros: bool = False) -> Clears:
+    def clears_among(self, parameters: Callable[[], Iterable[Param]], finds_zeros: bool = False) -> Clears:
         """Closes the watch. Waits for the device only if the script has had one of these gradients in its hands.
 
         `finds_zeros` says that the optimizer itself zeroes a gradient as it takes it, so that zeros show no clear.
@@ -75,7 +82,7 @@ class ClearWatch:
         self.close()
         if not (self.cleared_all or self.cleared or self.found_absent or self.found_present):
             return Clears(set(), {})
-        ours = {id(parameter): parameter for parameter in parameters}
+        ours = {id(parameter): parameter for parameter in parameters()}
         cleared = set(ours) if self.cleared_all else ours.keys() & self.cleared
         handled, emptied = (ours.keys() & self.found_present) - cleared, self.found_absent
         if not any((held := ours[key].grad) is not None and held.any() for key in handled):
@@ -107,7 +114,9 @@ class _InnerZeroGrad:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for watch in list(_open):
-            watch.cleared_all |= watch.inner_optimizer is self._optimizer
+            if watch.inner_optimizer is self._optimizer:
+                watch.cleared_all = True
+                watch.note_clear()
         return type(self._optimizer).zero_grad(self._optimizer, *args, **kwargs)
 
 
@@ -129,6 +138,8 @@ def _note(parameter: Param, held: Any, is_set: bool = False, now: Any = None) ->
     for watch in list(_open):
         # What replaces a None that the script has just found may be meant for unused parameters alone.
         if in_zero_grad or (is_set and (now is None or (held is None and key not in watch.found_absent))):
+            if not watch.cleared:
+                watch.note_clear()
             watch.cleared.add(key)
         else:
             found = watch.found_absent if held is None else watch.found_present

@@ -130,3 +130,9 @@ def groups_of_schedule(options: Mapping[str, Any]) -> list[ProcessGroup]:
 def unwrapped(model: torch.nn.Module) -> Chunk:
     utils = importlib.import_module("megatron.core.utils")
     return utils.get_attr_wrapped_model(model, "pre_process", return_model_obj=True)
+
+
+def optimizers_in(optimizer: Any) -> list[Any]:
+    """The members of a chain, at any depth, or the optimizer itself."""
+    links = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if links is None else [member for link in links for member in optimizers_in(link)]

@@ -11,12 +11,12 @@ class Strategy(Protocol):
     handles_gradient_accumulation: bool
     lightning_module: LightningModule | None
     model: Any  # under DeepSpeed, its engine
-    precision_plugin: Any
 
 
 class LightningTrainer(Protocol):
     accumulate_grad_batches: int
     strategy: Strategy
+    fit_loop: Any
 
 
 class LightningModule(Protocol):

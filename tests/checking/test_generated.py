@@ -11,7 +11,6 @@ import tempfile
 import pytest
 from check_support import require_check
 from jobs.job import Action
-from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.script import Script
 from jobs.strategies import ENTROPY, job_from, release_is
@@ -58,6 +57,10 @@ def checked(job, plugin):
 def within_the_checks_limits(job, plugin):
     """It leaves out stock's Muon under ZeRO, steps whose gradients the script sets, and reads that may be clears."""
     job = job.with_config(muon=job.config.muon and (plugin.on or job.config.stage == 0))._replace(compiled=False)
+    if not plugin.on:  # what stock ignores, and what its optimizer does with a right gradient, are beyond the check too
+        job = job.with_config(decay=0.0).with_actions(
+            lambda each: Action("evaluate") if each.kind in ("clip", "forget") else each
+        )
     left_out = ("halve", "spoil", *["read"] * job.reads_between_passes)
     job = job.with_actions(lambda each: each._replace(clear="hand") if each.clear == "hand if present" else each)
     return job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
@@ -68,8 +71,7 @@ def is_for_a_known_fault(job, plugin):
     races = plugin == STOCK and job.config.stage == 3 and job.config.persistent and release_is("<0.19.8")
     if races:  # stock might lose the race again, so that one fault is mended
         plugin = Plugin(disable=tuple(each.id for each in ds_gradfix.status() if each.id != "zero-stage3-gather-wait"))
-    avoiding = avoiding_known_faults(job)
-    if (races or avoiding != job) and checked(avoiding, plugin)[:2] == ("right", "match"):
+    if races and checked(job, plugin)[:2] == ("right", "match"):
         return True
     return plugin == STOCK and bool(outcome_of(job).changes) and checked(job, PATCHED)[:2] == ("right", "match")
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from check_support import check_log, live_graph_nodes, require_check, stand_in_for_cuda_types
+from check_support import check_log, live_graph_nodes, require_check
 from torch import nn
 
 import _ds_gradfix_boot
@@ -19,6 +19,7 @@ from ds_gradfix.checking.report import LOSS
 from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.fixtures.megatron import gpt, jobs
+from ds_gradfix.verify.fixtures.megatron.stand_ins import stand_in_for_cuda_types
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
 

@@ -39,7 +39,7 @@ def test_a_script_is_wrong_on_stock_and_right_with_the_patches(user):
     if release_is(">=0.20.2"):  # some earlier releases lose the first pass anyway
         assert "patches that acted: zero-cleared-gradients" in done.stdout
         assert "all 2 parameters got 2 times their gradient" in done.stdout
-        assert done.stdout.endswith("Without the patches this job trains on wrong gradients. With them it is right.\n")
+        assert "trains on wrong gradients. With them its gradients are those of its loss, which was not" in done.stdout
     assert done.stderr.count("2 of 2 steps checked") == 2
     assert (user.files(), list(user.tmp.iterdir()), user.processes()) == (before, [], [])
 
@@ -123,3 +123,13 @@ def test_bad_input_exits_with_2(user, arguments, message):
     done = user.check(*arguments)
     assert (done.returncode, message in done.stderr) == (2, True)
     assert [*user.work.iterdir(), *user.tmp.iterdir()] == []
+
+
+def test_a_fault_in_the_loop_exits_with_1_unless_it_is_accepted(user):
+    accumulates = "engine._config.gradient_accumulation_steps, backward = 2, engine.backward"
+    write_training(user, f"{accumulates}\nengine.backward = lambda loss: backward(loss / 2)")
+    refused, accepted = (
+        user.check("--only=patched", *more, "--", "train.py", **ONE_RANK) for more in ([], ["--accept=loss-factor"])
+    )
+    assert (refused.returncode, accepted.returncode) == (1, 0), refused.stdout + accepted.stdout
+    assert "loss-factor" in refused.stdout

@@ -103,9 +103,9 @@ def test_a_job_that_steps_past_its_engine_is_ended(user):
 
 
 @pytest.mark.skipif(not is_installed("megatron.core"), reason="megatron-core is not installed")
-def test_a_job_that_rechains_megatrons_optimizer_is_ended(user):
+def test_a_job_that_rechains_megatrons_optimizer_is_checked(user):
     run = user.check_shell(f"{sys.executable} {SCRIPTS / 'megatron_loop.py'} rechain", **ONE_RANK)
-    assert "did not see the job's last 10 steps" in run["reason"], run
+    assert (run["verdict"], run["checks"][-1]["steps"]) == ("match", [1, 2, 3]), run
 
 
 def test_a_job_that_the_trial_does_not_reach_is_ended(user):

@@ -1,19 +1,17 @@
 """The patches for races between streams, on more jobs than their fixtures."""
 
 import functools
-import sys
 
 import pytest
 from jobs.strategies import release_is
 from torch import nn
 
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.fixes.deepspeed import streams
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import WIDTH, Net, train, zero
 from ds_gradfix.verify.fixtures.deepspeed.streams import PINNED, TwoStreams, overlapping
 from ds_gradfix.verify.trial import PATCHED
-from emulated.ranks import on_emulated_ranks, preload
+from emulated.ranks import preload
 from emulated.watch import watched
 
 
@@ -53,25 +51,10 @@ def test_an_overlapping_deepspeed_job_has_no_race(name):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_without_overlap_comm_deepspeed_never_enters_these_patches(stage):
-    def work(device):
-        entered = set()
-
-        def note(frame, event, argument):
-            if frame.f_globals.get("__name__", "").startswith(streams.__name__):
-                entered.add(frame.f_code.co_name)
-
-        def noting_on_autograds_thread(gradient):
-            sys.setprofile(note)
-
-        def model():
-            net = Net()
-            net.head.bias.register_hook(noting_on_autograds_thread)
-            return net
-
-        sys.setprofile(note)
-        train(device, zero(stage, overlap_comm=False), model=model, micro_batches=1, steps=1)
-        return entered
-
-    (entered,) = on_emulated_ranks(DEEPSPEED, work, 1)
-    assert entered <= {"overlaps", "stage3_overlaps"}  # which are asked once
+def test_a_second_stream_has_no_race_without_overlap_comm(stage):
+    preload(DEEPSPEED)
+    config = zero(stage, overlap_comm=False, reduce_bucket_size=24)
+    work = functools.partial(train, config=config, model=TwoStreams, micro_batches=2, steps=1)
+    run = watched(DEEPSPEED, lambda device: compare(work(device)), 2, PATCHED)
+    assert run.results and max(run.results).error < 1e-4, run.output
+    assert not run.races

@@ -114,7 +114,7 @@ def build_engine(network, config, accumulation):
     mpu = _sequence_parallel_groups() if config.sequence_parallel else mpu
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
     kind = EditingSGD if config.edits_gradients else torch.optim.SGD
-    optimizer = None if config.muon else kind(_parameter_groups(trained, spread), lr=RATE)
+    optimizer = None if config.muon else kind(_parameter_groups(trained, spread), lr=RATE, weight_decay=config.decay)
     if config.muon:
         _prepare_for_muon(network, settings)
     engine = deepspeed.initialize(

@@ -4,7 +4,6 @@ from ds_gradfix.verify.trial import STOCK
 
 from .engines import DTYPES
 from .job import WITHIN_A_STEP
-from .known_faults import avoiding_known_faults
 from .models import Network
 from .outcome import costs_of, outcome_of
 from .strategies import release_is
@@ -14,6 +13,7 @@ _NAMES_THE_CAUSE = (
     "GradfixError",
     "PeerError",
     "NothingToTrain",
+    "AssertionError: No inf checks were recorded",  # a GradScaler's step without gradients, in one process too
     "RuntimeError: Loss scaling is required",
     "RuntimeError: Direct calls to tensor.backward() are not supported",
 )
@@ -22,6 +22,10 @@ _NAMES_THE_CAUSE = (
 def is_unexplained(outcome):
     is_named = outcome.detail.partition(": ")[2].startswith(_NAMES_THE_CAUSE)
     return outcome.result != "right" and not (outcome.result == "error" and is_named)
+
+
+def _adds_in_fp32_only_when_patched(job):
+    return job.config.stage == 2 and job.config.fp32_sums and release_is("<0.19.8")
 
 
 def _may_round_differently(job):
@@ -33,6 +37,7 @@ def _may_round_differently(job):
     return (
         (config.ranks > 2 and config.stage > 0 and use_changes)
         or (config.stage == 3 and config.micro_batches > 1 and keeps_a_failed_pass)
+        or _adds_in_fp32_only_when_patched(job)
         or (gets_real_fp32_sums and release_is(">=0.17.6,<0.18.5"))
     )
 
@@ -97,17 +102,15 @@ def assert_no_harm(job):
         assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
+        is_plain &= not _adds_in_fp32_only_when_patched(job)
         is_plain &= not (job.config.autocast and job.does("overflow"))  # stock would advance a scheduler
         is_plain &= not any(action.load == "older tag" for actions in job.steps for action in actions)  # drops a step
         assert not (keeps_bits and is_plain and patched.changes), f"no bit has changed, but {patched.changes}"
-        if _has_ranks_that_agree(job):
+        if _has_ranks_that_agree(job) and not _adds_in_fp32_only_when_patched(job):
             assert_no_dearer(job)
     elif is_unexplained(patched) and job.compiled:  # much of DeepSpeed does not compile
         assert stock.result == "error", f"the job fails without naming a cause\n{story}"
         assert_no_harm(job._replace(compiled=False))
-    elif is_unexplained(patched):
-        # A patch that mends a crash can uncover a fault behind it. Then the job must be sound without that fault.
-        avoiding = avoiding_known_faults(job)
-        assert avoiding != job, f"the job fails without naming a cause, and no known fault explains it\n{story}"
-        assert_no_harm(avoiding)
+    else:
+        assert not is_unexplained(patched), f"the job fails without naming a cause\n{story}"
     return stock.result, patched.result

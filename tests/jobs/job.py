@@ -33,6 +33,7 @@ class Config(NamedTuple):
     muon: bool = False  # in place of SGD, without momentum; the biases are then frozen
     hpz: bool = False
     edits_gradients: bool = False  # the optimizer turns NaN into zeros, and halves the rest
+    decay: float = 0.0
     sequence_parallel: bool = False  # if so, each rank's loss is a part of one sum
 
     @property
@@ -63,8 +64,9 @@ class Action(NamedTuple):
     a save or an evaluation), noise (added and taken off), saliency (through the bare module, on one rank), embed (call
     a submodule, on one rank). Before a micro-batch, and then cleared: drop (a batch), poison (drop one that is not
     finite), fail (in backward), probe (backward on the bare module), rival (a second engine trains through this one).
-    In a micro-batch: read (every `.grad`), critic (the loss goes through a second engine). Before the update: halve
-    (the gradients). For a whole step: spoil (one gradient is NaN).
+    In a micro-batch: read (every `.grad`), critic (the loss goes through a second engine). Before a step's
+    last micro-batch: forget (clear the earlier ones). Before the update: halve or clip (the gradients), regret (clear
+    them). For a whole step: spoil (one gradient is NaN).
     """
 
     kind: str
@@ -80,7 +82,7 @@ class Action(NamedTuple):
 
 
 BEFORE_A_MICRO_BATCH = ("drop", "poison", "fail", "probe", "rival")
-WITHIN_A_STEP = (*BEFORE_A_MICRO_BATCH, "halve", "read", "critic", "spoil")
+WITHIN_A_STEP = (*BEFORE_A_MICRO_BATCH, "halve", "read", "critic", "spoil", "forget", "regret", "clip")
 CLEARING = (*BEFORE_A_MICRO_BATCH, "saliency")
 
 

@@ -27,7 +27,7 @@ class Reference:
 
     def clear(self):
         self.sums = [torch.zeros_like(p, dtype=torch.float64) for p in self.network.parameters()]
-        self.sizes = [each.clone() for each in self.sums]
+        self.sizes, self.reached = [each.clone() for each in self.sums], set()
 
     def add(self, arguments, share, micro_batches):
         """The loss is divided before the pass, as a job divides it, so that the model rounds alike."""
@@ -38,6 +38,7 @@ class Reference:
             (loss / micro_batches).backward()
         for parameter, total, size in zip(self.network.parameters(), self.sums, self.sizes):
             if parameter.grad is not None:
+                self.reached.add(parameter)
                 total += parameter.grad.double() * share
                 size += parameter.grad.double().abs() * share
 
@@ -50,10 +51,17 @@ class Reference:
             size /= total.norm() + 1e-30
             total.copy_(normalised(total))
 
-    def worst_miss(self, weights, clipping, rate=RATE):
+    def clip(self, limit):
+        self.scale(min(1.0, limit / (float(torch.cat([total.flatten() for total in self.sums]).norm()) + 1e-6)))
+
+    def decay(self, share):
+        for parameter, total, size in zip(self.network.parameters(), self.sums, self.sizes):
+            if parameter in self.reached:
+                total += share * parameter.detach()
+                size += share * parameter.detach().abs()
+
+    def worst_miss(self, weights, rate=RATE):
         """The largest error of an update, as a multiple of what rounding explains, with its parameter."""
-        norm = float(torch.cat([total.flatten() for total in self.sums]).norm())
-        rate *= min(1.0, clipping / (norm + 1e-6)) if clipping else 1.0
         misses = []
         for (name, before), after, total, size in zip(self.network.named_parameters(), weights, self.sums, self.sizes):
             before, after = before.detach().double(), after.double()

@@ -15,6 +15,7 @@ from .job import BEFORE_A_MICRO_BATCH, WITHIN_A_STEP
 from .models import Branches, InjectedFailure, Network, loss_in
 from .reference import RATE, Reference
 
+CLIP_BY_HAND = 0.2
 _WITHOUT_STATES = {"load_optimizer_states": False}
 LOADS = {
     "all": {},
@@ -76,10 +77,12 @@ class Script:
         config = self.job.config
         if config.muon:
             self.reference.take_muon_step()
-            return self.reference.worst_miss(weights, clipping=0.0)
+            return self.reference.worst_miss(weights)
         self.reference.scale(config.loss_factor)
-        rate = RATE / 2 if config.edits_gradients else RATE
-        return self.reference.worst_miss(weights, config.clipping * config.loss_factor, rate)
+        if config.clipping:
+            self.reference.clip(config.clipping * config.loss_factor)
+        self.reference.decay(config.decay)
+        return self.reference.worst_miss(weights, RATE / 2 if config.edits_gradients else RATE)
 
     def start_engine(self, weights=()):
         from deepspeed.utils import set_z3_leaf_modules
@@ -95,6 +98,7 @@ class Script:
         self.trainable = [parameter.requires_grad for parameter in network.parameters()]
         for parameter, trainable in zip(self.reference.network.parameters(), self.trainable):
             parameter.requires_grad_(trainable)
+        self.has_taken_a_plain_step = False
         self.observe(self.engine)
 
     def batch(self, number, rank=None, fails_after=""):
@@ -140,7 +144,12 @@ class Script:
         count = self.job.config.micro_batches
         early = [self.loss(number) for number in range(count)] if self.job.loop == "forwards first" else None
         spoils = any(action.kind == "spoil" for action in actions)
+        # Until the engine has seen the script go without, it takes such a clear for a habit.
+        late = [action for action in actions if self.has_taken_a_plain_step or action.kind == "clip"]
         for number in range(count):
+            for action in late if 0 < number == count - 1 else ():
+                if action.kind == "forget":
+                    self.clear(action)
             now = [action for action in actions if action.before == number]
             for action in now:
                 if action.kind in BEFORE_A_MICRO_BATCH:
@@ -160,12 +169,23 @@ class Script:
             if number == count - 1 and any(action.kind == "halve" for action in actions):
                 engines.halve_gradients(self.engine)
                 self.reference.scale(0.5)
+            for action in late if number == count - 1 else ():
+                if action.kind in ("clip", "regret"):
+                    getattr(self, action.kind)(action)
             if self.job.loop in ("engine", "direct", "bare") or number == count - 1:
                 self.run_engine(self.engine.step)
+        self.has_taken_a_plain_step |= not actions
         if spoils:
             self.reference.sums[1].zero_()  # the stem's bias
 
     # The actions.
+
+    def clip(self, action):
+        nn.utils.clip_grad_norm_(self.engine.module.parameters(), CLIP_BY_HAND * self.job.config.loss_factor)
+        self.reference.clip(CLIP_BY_HAND)
+
+    def regret(self, action):
+        self.clear(action)
 
     def spoiling(self):
         bias = self.engine.module.stem.bias

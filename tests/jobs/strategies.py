@@ -7,7 +7,7 @@ from ds_gradfix.registry.releases import installed_version, may_hold
 
 from .job import BEFORE_A_MICRO_BATCH, CLEARING, CLEARS, SWAPS, Action, Config, Job, Model
 
-ENTROPY = 112  # bytes, one for each pick
+ENTROPY = 120  # bytes, one for each pick
 
 
 def release_is(releases):
@@ -69,6 +69,14 @@ def action_from(pick, config):
     kinds += ["evaluate", "stall", "resume", "resume", "restart", "overwrite", *["halve"] * (config.stage > 0)]
     if config.precision == "fp16 dynamic" or config.autocast == "fp16" or (config.precision == "bf16" and config.stage):
         kinds += ["overflow"] * 3  # the configs that skip such a step
+    kinds += ["forget", "forget", "regret", "regret"]
+    # Without ZeRO, torch's function finds scaled gradients in fp16, and under tensor parallelism one rank's alone.
+    is_scaled = config.precision.startswith("fp16") or config.autocast == "fp16"
+    kinds += (
+        ["clip"]
+        * 3
+        * (not (config.tensor_parallel or config.muon or config.edits_gradients or (is_scaled and not config.stage)))
+    )
     kinds += ["swap", "swap", "noise", "read", "read", "critic", "critic"]
     # On stock too, a pass involves the other ranks as soon as it fills a bucket, or gathers a weight.
     kinds += ["saliency", "embed"] if config.stage < 3 else ["embed"] * (config.persistent > config.tensor_parallel)
@@ -85,6 +93,8 @@ def action_from(pick, config):
         return Action(kind, before=before, accumulation=pick(1, 2, 3, 4), is_frozen=pick(False, True))
     # With offload, the inner optimizer's zero_grad would take away the host's buffer.
     clears = [way for way in CLEARS if not (way == "inner optimizer" and config.offload)]
+    if kind in ("forget", "regret"):
+        return Action(kind, clear=pick(*clears[:-1]))
     return Action(
         kind,
         layer=pick("a", "b", "head") if kind in ("freeze", "thaw", "fail", "overwrite") else "a",
@@ -105,7 +115,7 @@ def in_parallel_form(job, pick):
         return job
     # DeepSpeed keeps these forms' process groups in globals, which a restart leaves stale and all engines share.
     left_out = ("restart", "critic") if form == "experts" else ("restart", "rival", "critic")
-    left_out += ("saliency",) * (form in ("experts", "autotp"))  # whose layer has collectives
+    left_out += ("saliency", "clip") * (form in ("experts", "autotp"))  # whose layer has collectives
     job = job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
     if form in ("hpz", "sequence"):
         return job.with_config(hpz=form == "hpz", sequence_parallel=form == "sequence")
@@ -146,7 +156,26 @@ def job_from(entropy):
     if loop in ("direct", "bare") or config.tensor_parallel:
         job = job.with_actions(lambda action: Action("evaluate") if action.kind == "critic" else action)
     is_plain_pair = config.ranks == 2 and not (config.tensor_parallel or config.muon)
-    return in_parallel_form(job, pick) if is_plain_pair else job
+    job = without_clashes(in_parallel_form(job, pick) if is_plain_pair else job)
+    # A pass that is cleared from `.grad` counts as having reached its parameters, as if they had been zeroed in place.
+    may_decay = not (config.muon or config.edits_gradients or job.model.oddity == "sparse" or job.idle_clear)
+    may_decay &= not job.does(*CLEARING, "forget", "regret")
+    return job.with_config(decay=pick(0.0, 0.25)) if may_decay else job
+
+
+def without_clashes(job):
+    left_out = ("forget", "regret") * bool(job.idle_clear) + ("clip",) * (job.model.oddity == "sparse")
+    job = job._replace(steps=tuple(_one_edit_of_gradients(actions) for actions in job.steps))
+    job = job.with_actions(lambda action: Action("evaluate") if action.kind in left_out else action)
+    reduces_in_hooks = job.config.stage == 2 or (job.config.stage == 1 and job.config.overlap)
+    if release_is("<0.18.3") and job.does("probe") and reduces_in_hooks and job.model.route_varies == "rank":
+        return job.with_model(route_varies="micro-batch")  # no engine of these releases ends such a pass
+    return job
+
+
+def _one_edit_of_gradients(actions):
+    edits = [action for action in actions if action.kind in ("halve", "clip", "regret")]
+    return actions[:1] if len(edits) > 1 else actions
 
 
 def jobs():

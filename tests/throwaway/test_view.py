@@ -239,7 +239,7 @@ def forbid_namespaces():
 def test_without_a_view_nothing_runs_and_both_ways_out_are_named(anyone):
     done = anyone.run(*forbid_namespaces(), "--", "touch", "ran")
     assert (done.returncode, "refuses a new namespace" in done.stderr) == (2, True), done.stderr
-    assert "DS_GRADFIX_CHECK=1" in done.stderr and "--in-place" in done.stderr
+    assert "DS_GRADFIX=1" in done.stderr and "--in-place" in done.stderr
     assert anyone.files().keys() == {"home", "work", "tmp"}
 
     anyone.run(*forbid_namespaces(), "--in-place", "--", "sh", "-c", "echo once >> ran")

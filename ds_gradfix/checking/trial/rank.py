@@ -15,7 +15,8 @@ from _ds_gradfix_boot.trial import NEWS, Membership
 from ... import log
 from ...registry import Edits
 from ...registry.activity import changed_results, report
-from .. import listeners, words
+from .. import words
+from ..listeners import listeners
 from . import Status
 from .unseen import UnseenTraining
 

@@ -31,6 +31,11 @@ def confirm_peers(group: ProcessGroup) -> None:
     _HANDSHAKE.confirm(group, met=() if is_capturing() else ranks_of(group))
 
 
+def await_peers(group: ProcessGroup) -> None:
+    """For ranks that may not have heard from one another yet."""
+    _HANDSHAKE.confirm(group)
+
+
 def _reduced_over(model: DataParallel) -> list[ProcessGroup]:
     return [group for kind in bucket_groups_by_kind(model) for group in process_groups_of(kind[0])]
 

@@ -7,6 +7,7 @@ _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 _RANDOM = "megatron.core.tensor_parallel.random"
 _DDP = "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel"
 _BUCKET_GROUP = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
+_LANGUAGE = "megatron.core.models.common.language_module.language_module:LanguageModule"
 _MOE = "megatron.core.transformer.moe"
 _MULTI_TOKEN = "megatron.core.transformer.multi_token_prediction"
 
@@ -16,7 +17,13 @@ INTERLEAVED_SCHEDULE = Seam(
     order=("megatron-peers", "megatron-p2p-order", "megatron-overlap-unused"),
     optional=True,
 )
-_AROUND_THE_LOSS = ("megatron-no-tokens", "megatron-router-per-token", "megatron-router-context-scale")
+_AROUND_THE_LOSS = (
+    "megatron-uncounted-tokens",
+    "megatron-context-token-count",
+    "megatron-no-tokens",
+    "megatron-router-per-token",
+    "megatron-router-context-scale",
+)
 FORWARD_STEP = Seam(
     f"{_SCHEDULES}:forward_step",
     order=("megatron-router-token-count", *_AROUND_THE_LOSS),
@@ -56,9 +63,14 @@ SUM_TIED = Seam(
     order=("megatron-tied-disagreement", "megatron-frozen-tied"),
 )
 SUM_NORMS = Seam("megatron.core.distributed.finalize_model_grads:_allreduce_layernorm_grads")
-SET_UP_EMBEDDINGS = Seam(
-    "megatron.core.models.common.language_module.language_module:LanguageModule.setup_embeddings_and_output_layer"
+SET_UP_EMBEDDINGS = Seam(f"{_LANGUAGE}.setup_embeddings_and_output_layer")
+
+LANGUAGE_LOSS = Seam(f"{_LANGUAGE}.compute_language_model_loss", aliased=False)
+CROSS_ENTROPY = tuple(  # it has moved in 0.21
+    Seam(f"megatron.core.{place}.cross_entropy:_VocabParallelCrossEntropy.forward", optional=True, aliased=False)
+    for place in ("tensor_parallel", "ops.loss")
 )
+LOAD_SCHEDULER = Seam("megatron.core.optimizer_param_scheduler:OptimizerParamScheduler.load_state_dict", aliased=False)
 
 BUILD_MOE_LAYER = Seam(f"{_MOE}.moe_layer:MoELayer.__init__")
 SEQUENCE_LOSS = Seam(f"{_MOE}.router:TopKRouter._apply_seq_aux_loss")
@@ -69,9 +81,16 @@ INDEXER_BACKWARD = Seam(
     "megatron.core.transformer.experimental_attention_variant.dsa:DSAIndexerLossAutoScaler.backward"
 )
 
-ROLL = Seam(f"{_MULTI_TOKEN}:roll_tensor", order=("megatron-mtp-per-token", "megatron-mtp-no-tokens"))
+ROLL = Seam(
+    f"{_MULTI_TOKEN}:roll_tensor",
+    order=("megatron-mtp-per-token", "megatron-mtp-no-tokens", "megatron-mtp-context-count"),
+)
 MULTI_TOKEN_BLOCK = Seam(f"{_MULTI_TOKEN}:MultiTokenPredictionBlock.forward")  # computes the losses up to 0.13
-POSTPROCESS = Seam("megatron.core.models.gpt.gpt_model:GPTModel._postprocess", optional=True)
+POSTPROCESS = Seam(
+    "megatron.core.models.gpt.gpt_model:GPTModel._postprocess",
+    order=("megatron-mtp-per-token", "megatron-mtp-context-count"),
+    optional=True,
+)
 
 # The gathers end before a reduction begins. The peers are confirmed after the first reduction, and before the ranks
 # agree on the order of the reductions.

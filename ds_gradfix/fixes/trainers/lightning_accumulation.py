@@ -1,11 +1,11 @@
-"""Lightning leaves accumulation to DeepSpeed, and yet divides the loss and clears the gradients as if it did not."""
+"""Lightning leaves accumulation to DeepSpeed, and yet divides the loss and counts the batches as if it did not."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from ... import log
-from ...registry import Field, Handler, NotNeeded, Original, Patch, Seam, Target, Unrecognised
+from ...registry import Edits, Handler, NotNeeded, Original, Patch, Seam, Target, Unrecognised
 from ...views.engine import Engine
 from ...views.trainers import LightningModule, Strategy
 
@@ -13,9 +13,8 @@ from ...views.trainers import LightningModule, Strategy
 class Accumulation:
     """The patch for one of Lightning's two packages, which hold the same code."""
 
-    def __init__(self, patch_id: str, package: str, backward: Seam, zero_grad: Seam) -> None:
-        self._package, self._backward, self._zero_grad = package, backward, zero_grad
-        self._has_own_backward = Field(patch_id, self._note_own_backward)
+    def __init__(self, patch_id: str, package: str, backward: Seam, accumulates: Seam) -> None:
+        self._package, self._backward, self._accumulates = package, backward, accumulates
         self.patch = Patch(
             id=patch_id,
             fault="Lightning and DeepSpeed both divide by accumulate_grad_batches, so gradients are too small",
@@ -23,7 +22,7 @@ class Accumulation:
             changes_numbers="gradients are divided by accumulate_grad_batches once",
             only_if=f"{package}'s Trainer runs the job, with accumulate_grad_batches above 1",
             probe=self._probe,
-            handlers=(Handler(backward, self._divide_once), Handler(zero_grad, self._keep_unfinished_step)),
+            handlers=(Handler(backward, self._follow_lightning), Handler(accumulates, _unless_last_batch)),
         )
 
     def _first_of(self, *paths: str) -> Target:
@@ -48,45 +47,49 @@ class Accumulation:
             "loops.optimization.automatic:_AutomaticOptimization._training_step",
             "loops.optimization.optimizer_loop:OptimizerLoop._training_step",
         ).expect(uses=["from_training_step_output", "accumulate_grad_batches"], lacks=of_a_fix)
-        self._zero_grad.expect(uses=["zero_grad"])
+        self._accumulates.expect(uses=["_num_ready_batches_reached", "handles_gradient_accumulation"])
 
-    def _note_own_backward(self, strategy: Strategy) -> bool:
-        """A script that replaces `backward` may have mended the fault there, in a way that we cannot see."""
-        for part in (strategy, strategy.precision_plugin):
-            holder = next(each for each in (part, *type(part).__mro__) if "backward" in vars(each))
-            if holder is part or not holder.__module__.startswith(f"{self._package}."):
-                if log.rank() == 0:
-                    log.say(
-                        f"{self.patch.id} leaves the division to {type(part).__name__}.backward, which is the "
-                        "script's own. Unless that passes scale_wrt_gas=False or multiplies the loss back, "
-                        "gradients are divided by accumulate_grad_batches twice."
-                    )
-                return True
-        return False
+    def _follow_lightning(
+        self, original: Original, strategy: Strategy, closure_loss: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        module = strategy.lightning_module
+        if module is None or (engine := _accumulating_engine(module)) is None:
+            return original(strategy, closure_loss, *args, **kwargs)
+        if not module.trainer.fit_loop._should_accumulate() and not engine.is_gradient_accumulation_boundary():
+            engine.micro_steps += -(engine.micro_steps + 1) % engine.gradient_accumulation_steps()
+            self.patch.changed_results("the batches that an epoch leaves over get a step of their own")
+        edits = Edits()
+        edits.set(engine, "backward", functools.partial(self._divide_once, engine, engine.backward, closure_loss))
+        try:
+            return original(strategy, closure_loss, *args, **kwargs)
+        finally:
+            edits.undo()
 
-    def _divide_once(self, original: Original, strategy: Strategy, *args: Any, **kwargs: Any) -> Any:
-        engine = _accumulating_engine(strategy.lightning_module)
-        if engine is None or "scale_wrt_gas" in kwargs or vars(engine).get("scale_wrt_gas") is not None:
-            return original(strategy, *args, **kwargs)
-        if self._has_own_backward.of(strategy):
-            return original(strategy, *args, **kwargs)
+    def _divide_once(
+        self, engine: Engine, backward: Original, divided: Any, loss: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A script that hands DeepSpeed another tensor, or says itself whether to divide, has mended the fault."""
+        if (
+            loss is not divided
+            or len(args) > 1
+            or "scale_wrt_gas" in kwargs
+            or vars(engine).get("scale_wrt_gas") is not None
+        ):
+            return backward(loss, *args, **kwargs)
         self.patch.changed_results(f"gradients were {engine.gradient_accumulation_steps()} times too small")
-        return original(strategy, *args, scale_wrt_gas=False, **kwargs)
-
-    def _keep_unfinished_step(self, original: Original, module: LightningModule, *args: Any, **kwargs: Any) -> Any:
-        """Lightning counts batches from the start of each epoch, while DeepSpeed's step runs on across its end."""
-        engine = _accumulating_engine(module)
-        if engine is None or engine.micro_steps % engine.gradient_accumulation_steps() == 0:
-            return original(module, *args, **kwargs)
-        if engine.zero_optimization_stage() != 2:  # zero_grad does not reach ZeRO-2's sums
-            self.patch.changed_results("the first micro-batches of each step were dropped")
-        return None
+        return backward(loss, *args, scale_wrt_gas=False, **kwargs)
 
 
-def _accumulating_engine(module: LightningModule | None) -> Engine | None:
+def _unless_last_batch(original: Original, loop: Any) -> bool:
+    """Lightning ends a step with the epoch, except under a strategy that accumulates by itself."""
+    is_last = loop._num_ready_batches_reached() and _accumulating_engine(loop.trainer.lightning_module) is not None
+    return bool(original(loop)) and not is_last
+
+
+def _accumulating_engine(module: LightningModule) -> Engine | None:
     """DeepSpeed's engine, if it and Lightning's loop accumulate over the same number of batches."""
     trainer = getattr(module, "_trainer", None)
-    if module is None or not getattr(getattr(trainer, "strategy", None), "handles_gradient_accumulation", False):
+    if not getattr(getattr(trainer, "strategy", None), "handles_gradient_accumulation", False):
         return None
     engine, steps = module.trainer.strategy.model, module.trainer.accumulate_grad_batches
     if not (module.automatic_optimization and steps > 1 and hasattr(type(engine), "gradient_accumulation_steps")):

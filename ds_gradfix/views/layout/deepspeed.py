@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 
-from ..wrappers import uses_deepcompile
+from ..wrappers import scatters_gradients, uses_deepcompile
 from ..wrappers.stage3 import partition_of
 from ..zero import travels_in
 from . import (
@@ -53,7 +53,7 @@ def layout_of(engine: Any, optimizers: Optimizers) -> Layout:
     return Layout(
         placed,
         torch.device(engine.device),
-        replicas=data_ranks if getattr(engine, "gradient_average", True) else 1,
+        replicas=data_ranks * _averaged_parts(engine) if getattr(engine, "gradient_average", True) else 1,
         data_ranks=int(data_ranks),
         dtypes=frozenset(_dtypes(engine, optimizers)),
         masters=optimizers.masters,
@@ -93,12 +93,12 @@ def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
         yield "the model has both experts and tensor parallelism"
     if engine.mp_world_size > 1 and engine.mp_world_size * engine.seq_dp_world_size != dist.get_world_size():
         yield "the model is parallel over only some of the job's ranks"
-    if engine.sequence_parallel_size > 1 and engine.zero_optimization_stage() == 3 and _trainer_rescales_loss():
-        yield "this ZeRO-3 averages over sequence-parallel ranks, and the Trainer may make up for that in its loss"
 
 
-def _trainer_rescales_loss() -> bool:
-    return "transformers.trainer" in sys.modules and Version(sys.modules["deepspeed"].__version__) < Version("0.20.2")
+def _averaged_parts(engine: Any) -> int:
+    """Of a sequence. Their gradients are added, but older ZeRO-3 takes a mean, which scripts make up for."""
+    is_older = Version(sys.modules["deepspeed"].__version__).release < (0, 20, 2)
+    return int(engine.sequence_parallel_size) if is_older and scatters_gradients(engine) else 1
 
 
 def _dtypes(engine: Any, optimizers: Optimizers) -> Iterator[torch.dtype]:

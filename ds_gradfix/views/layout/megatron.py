@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import nn
 
+from ..megatron import optimizers_in
 from . import (
     Holding,
     Identity,
@@ -34,9 +35,7 @@ _HIDING_GRADIENTS = (
 
 def members_of(optimizer: Any) -> list[Any]:
     """The optimizers of a chain, without those of ranks that train nothing."""
-    if type(optimizer).__name__ == "ChainedOptimizer":
-        return [member for link in optimizer.chained_optimizers for member in members_of(link)]
-    return [] if getattr(optimizer, "is_stub_optimizer", False) else [optimizer]
+    return [each for each in optimizers_in(optimizer) if not getattr(each, "is_stub_optimizer", False)]
 
 
 def stage_count(chunks: Sequence[Any]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 from ..engine import Engine, is_enabled
 from ..optimizers import Bf16Optimizer, Fp16Optimizer
@@ -53,6 +53,12 @@ def has_stage3(engine: Engine) -> bool:
     return as_stage3(engine.optimizer) is not None
 
 
+def scatters_gradients(engine: Engine) -> bool:
+    """Whether it has ZeRO-3, and reduces by reduce-scatter."""
+    optimizer = as_stage3(engine.optimizer)
+    return optimizer is not None and (optimizer.reduce_scatter or not optimizer.contiguous_gradients)
+
+
 def has_zero12(engine: Engine) -> bool:
     return as_zero12(engine.optimizer) is not None
 
@@ -72,7 +78,7 @@ def runs_deepcompile(engine: Engine) -> bool:
 
 
 def uses_mics(engine: Engine) -> bool:
-    return getattr(cast(Any, engine)._config.zero_config, "mics_shard_size", -1) > 0
+    return getattr(engine._config.zero_config, "mics_shard_size", -1) > 0
 
 
 def has_known_sums(engine: Engine) -> bool:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class Bf16Wrapper(Wrapper):
     class_name, groups, wipes_grad = "BF16_Optimizer", "bf16_groups", True
+    is_flat = True
     _optimizer: Bf16Optimizer
 
     def masters(self) -> list[Holding]:

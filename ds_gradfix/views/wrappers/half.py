@@ -10,6 +10,7 @@ from .plain import Wrapper
 
 class FusedWrapper(Wrapper):
     class_name, groups = "FP16_Optimizer", "fp16_groups"
+    is_flat = True
 
     def masters(self) -> list[Holding]:
         return list(map(laid_end_to_end, self._optimizer.fp32_groups_flat, self._optimizer.fp16_groups))

@@ -18,6 +18,7 @@ class Wrapper:
     class_name = ""  # DeepSpeed's
     groups = ""  # the attribute that lists the model's parameters
     wipes_grad = False  # as a pass begins
+    is_flat = False  # a master copy holds several parameters, or parts of them
     carries_on = True  # the next pass finishes one that was left halfway
 
     def __init__(self, optimizer: Any) -> None:
@@ -85,9 +86,11 @@ class Wrapper:
         """This rank's parts of their sums."""
         return ()
 
-    def discard(self, params: AbstractSet[Param]) -> None:
+    def discard(self, params: AbstractSet[Param], is_final: bool = False) -> None:
+        """With `is_final` the update follows. It needs the buffers, and a loss scale must still see an overflow."""
+        keeps_overflow = is_final and self.loss_scale() != 1
         for total in self.sums(params):
-            total.zero_()
+            total.mul_(0) if keeps_overflow else total.zero_()
 
     def divide(self, divisor: float) -> None:
         """Every gradient, between two micro-batches. After a step's last one, norms have been taken of the sums."""

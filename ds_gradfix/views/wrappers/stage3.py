@@ -31,6 +31,7 @@ def _holding(master: Tensor, group: list[Any]) -> Holding:
 
 class Stage3Wrapper(Wrapper):
     class_name, groups, carries_on = "DeepSpeedZeroOptimizer_Stage3", "fp16_groups", False
+    is_flat = True
     _optimizer: Stage3
 
     def masters(self) -> list[Holding]:
@@ -56,8 +57,8 @@ class Stage3Wrapper(Wrapper):
     def sums(self, params: AbstractSet[Param]) -> Iterable[Tensor]:
         return (partitions_of(self._optimizer)[param.ds_id] for param in params)
 
-    def discard(self, params: AbstractSet[Param]) -> None:
-        super().discard(params)
+    def discard(self, params: AbstractSet[Param], is_final: bool = False) -> None:
+        super().discard(params, is_final)
         self._refresh_host(params)
 
     def divide(self, divisor: float) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Zero12Wrapper(Wrapper):
     class_name, groups = "DeepSpeedZeroOptimizer", "bit16_groups"
+    is_flat = True
     _optimizer: Zero
 
     def masters(self) -> list[Holding]:
@@ -54,15 +55,15 @@ class Zero12Wrapper(Wrapper):
             if (total := host_sum(optimizer, param)) is not None:
                 yield total
 
-    def discard(self, params: AbstractSet[Param]) -> None:
-        super().discard(params)
+    def discard(self, params: AbstractSet[Param], is_final: bool = False) -> None:
+        super().discard(params, is_final)
         optimizer = self._optimizer
         for param in params:
             param.grad_accum = None
         for param in self._offloaded(params):
             if (norm := optimizer.norm_for_param_grads.get(optimizer.get_param_id(param))) is not None:
                 norm.zero_()
-        if self.covers_all(params):
+        if not is_final and self.covers_all(params):
             for table in self._tables():
                 table.update(dict.fromkeys(table))
             if optimizer.cpu_offload:

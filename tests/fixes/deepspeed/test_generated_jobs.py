@@ -5,15 +5,12 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
-from jobs.harm import assert_no_harm, is_unexplained
+from jobs.harm import assert_no_harm
 from jobs.job import CLEARS, SWAPS, Action, Config, Job, Model
-from jobs.known_faults import KNOWN_FAULTS
-from jobs.outcome import outcome_of
 from jobs.strategies import jobs, release_is
 from support import require
 
 from ds_gradfix.fixes import DEEPSPEED
-from ds_gradfix.verify.trial import STOCK
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +156,33 @@ HARD_JOBS = {
         Config(3, 2, precision="bf16", micro_batches=3), steps=((Action("evaluate"),), ())
     ),
     "idle_tower": Job(Config(ranks=2, bucket=24), Model(route="a"), ((),) * 3),
+    "experts_resumed_in_fp32": Job(Config(stage=0, ranks=2), Model(spread="experts"), steps=((), (Action("resume"),))),
+    "leaf_that_needs_a_gradient_on_some_ranks": Job(
+        Config(stage=3, ranks=2),
+        Model(frozen=("stem",), leaf="tensor", route_varies="rank"),
+        steps=((), (Action("freeze"),), (), ()),
+        seed=45,
+    ),
+    **{
+        f"{kind}_at_stage_{config.stage}{'_with_offload' * config.offload}_in_{config.precision}": Job(
+            config._replace(ranks=2, micro_batches=2), steps=second_step(Action(kind, clear="module"))
+        )
+        for kind in ("forget", "regret", "clip")
+        for config in (
+            Config(1),
+            Config(2, precision="fp16"),
+            Config(2, offload=True),
+            Config(3),
+            Config(3, offload=True),
+            FP32_SUMS,
+        )
+    },
+    **{
+        f"decay_and_routes_by_rank_at_stage_{config.stage}_in_{config.precision}": Job(
+            config._replace(ranks=2, decay=0.25), Model(route="ab", route_varies="rank"), ((),) * 3
+        )
+        for config in (Config(0), Config(0, precision="bf16"), Config(2, offload=True), FP32_SUMS)
+    },
     "new_process_group": Job(Config(stage=3, ranks=2), steps=second_step(Action("restart"))),
 }
 ON_SOME_RELEASES = {
@@ -228,6 +252,11 @@ ON_SOME_RELEASES = {
         ">=0.20.0",
         Job(Config(bucket=24, contiguous=False), Model(width=5, tied=True), ((),), compiled=True),
     ),
+    "muon_accumulated_by_hand_in_fp32_sums": (
+        ">=0.17.6",
+        Job(Config(1, 2, precision="fp16", fp32_sums=True, micro_batches=3, muon=True), loop="by hand"),
+    ),
+    "muon_step_cleared": (">=0.17.6", Job(Config(1, muon=True), steps=second_step(Action("regret")))),
     "failed_direct_call": (">=0.18.3", Job(steps=second_step(Action("fail")), loop="direct")),
     "bad_batch_with_fp32_sums": (">=0.17.6,<0.18.5", Job(FP32_SUMS, steps=second_step(Action("overflow")))),
 }
@@ -240,12 +269,3 @@ def test_jobs_that_drawing_seldom_reaches(name):
         pytest.skip(f"needs deepspeed {releases}")
     _, patched = assert_no_harm(job)
     assert patched == "right"
-
-
-@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.name)
-def test_a_known_fault_is_still_there_on_stock_and_patched(fault):
-    if not release_is(fault.releases):
-        pytest.skip(f"needs deepspeed {fault.releases}")
-    assert outcome_of(fault.example, STOCK).result != "right"
-    assert is_unexplained(outcome_of(fault.example))
-    assert outcome_of(fault.avoided_in(fault.example)).result == "right"

@@ -3,15 +3,22 @@
 import json
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
 import trainer_jobs as jobs
+from support import assert_right
 from trainer_jobs import TOLERANCE, Job, Reference, run
 
 import ds_gradfix
 from _ds_gradfix_boot.config_watch import CARRIER
+from ds_gradfix.fixes import ACCELERATE
+from ds_gradfix.verify.fixtures.accelerate import clipping as fixtures
+from ds_gradfix.verify.fixtures.deepspeed.both_ways import Layers, batch
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
 from ds_gradfix.verify.ranks import RanksCrashed, run_ranks
+from ds_gradfix.verify.trial import on_ranks
 
 DATA = torch.randn(jobs.ROWS, 2, 4, generator=torch.Generator().manual_seed(0))
 YAML = """\
@@ -74,12 +81,43 @@ def test_the_flag_alone_gives_one_processs_update(job):
     assert run(loop, job._replace(clipping=0.0))[0].error < TOLERANCE
 
 
-@pytest.mark.parametrize(("clipping", "said"), [(0.0, "are not clipped"), (0.1, "clipped at 0.1")])
-def test_clipping_that_is_ignored_is_told_once(clipping, said):
-    result, log = run(loop, Job(clipping=clipping), asks_for=0.05, max_norm=clipping)
+@pytest.mark.parametrize(("clipping", "limit"), [(0.0, 0.05), (0.1, 0.05), (0.05, 0.05), (0.02, 0.02)])
+def test_the_lower_limit_counts_and_a_change_is_told_once(clipping, limit):
+    result, log = run(loop, Job(clipping=clipping), asks_for=0.05, max_norm=limit)
     assert result.error < TOLERANCE
-    lines = [line for line in log if "clip_grad_norm_(max_norm=0.05) does nothing" in line]
-    assert [said in line for line in lines] == [True]
+    assert sum("clipped at 0.05, as the script" in line for line in log) == (clipping != limit)
+
+
+def in_two_parts(clip, model, optimizer):
+    clip(model.head.parameters(), 0.1)
+    clip(model.stem.parameters(), 0.02, norm_type=float("inf"))
+    optimizer.step()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_requests_for_parts_of_the_model(stage):
+    config = {**zero(stage), "gradient_clipping": 0.0}
+    assert_right(
+        ACCELERATE, fixtures.FIXTURES[0]._replace(run=partial(fixtures.loop, config=config, step=in_two_parts))
+    )
+
+
+def test_a_script_that_never_steps_has_its_weights_when_it_looks_and_is_told_if_it_clips_too_late():
+    def work(device):
+        import accelerate
+
+        config = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 1, "gradient_clipping": 0.0}
+        accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin({**config, **zero(2)}))
+        model = Layers()
+        engine, _ = accelerator.prepare(model, jobs.sgd(model))
+        accelerator.backward(engine(batch(engine, 0)).sum())
+        assert not model.state_dict()["head.bias"].equal(Layers().head.bias)
+        accelerator.backward(engine(batch(engine, 1)).sum())
+        assert engine.global_steps == 2
+        with pytest.raises(ds_gradfix.GradfixError, match="came after DeepSpeed had taken the step"):
+            accelerator.clip_grad_norm_(model.parameters(), 0.1)
+
+    on_ranks(ACCELERATE, work, 1)
 
 
 def launched_with(flag, folder):

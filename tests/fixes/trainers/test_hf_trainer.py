@@ -6,7 +6,7 @@ import trainer_jobs as jobs
 from support import state_of
 from trainer_jobs import TOLERANCE, Job, Reference, run
 
-from ds_gradfix import State
+from ds_gradfix import GradfixError, State
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.ranks import RanksCrashed
@@ -83,21 +83,28 @@ def test_a_resumed_run_goes_on_with_its_weights_and_momentum(stage, tmp_path):
     assert max(whole.error, resumed.error) < TOLERANCE
 
 
-def test_an_optimizer_that_the_trainer_drops_is_told_of(tmp_path):
+def test_the_flag_alone_keeps_the_optimizer_and_the_scheduler_that_were_given(tmp_path):
     def train_with_own_optimizer():
         import transformers
 
         model = jobs.llama()
-        arguments = transformers.TrainingArguments(
-            **jobs.trainer_options(Job(), tmp_path, optim="adamw_torch", max_steps=1)
-        )
-        trainer = transformers.Trainer(model, arguments, train_dataset=DATA, optimizers=(jobs.sgd(model), None))
+        reference, optimizer = Reference(model, LOSS, None), jobs.sgd(model)
+        optimizer.param_groups[0]["lr"] *= 2
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5)
+        options = jobs.trainer_options(Job(offload=True), tmp_path)
+        options["deepspeed"].update(optimizer={"type": "AdamW"}, scheduler={"type": "WarmupLR"})
+        del options["deepspeed"]["zero_force_ds_cpu_optimizer"]
+        arguments = transformers.TrainingArguments(**options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=DATA, optimizers=(optimizer, scheduler))
         trainer.train()
-        assert type(trainer.model_wrapped.basic_optimizer) is torch.optim.AdamW
-        return [("nothing", None, None)]
+        rows = reference.updates_beside(model)
+        with pytest.raises(GradfixError, match="an earlier train"):
+            trainer.train()
+        return rows
 
-    lines = [line for line in run(train_with_own_optimizer)[1] if "drops the" in line]
-    assert ["SGD that it got as `optimizers`, and trains with a new AdamW" in line for line in lines] == [True]
+    result, log = run(train_with_own_optimizer)
+    assert result.error < TOLERANCE
+    assert sum("the Trainer keeps the SGD" in line for line in log) == 1
 
 
 def test_max_grad_norm_clips_where_the_config_says_auto(tmp_path):
@@ -107,8 +114,8 @@ def test_max_grad_norm_clips_where_the_config_says_auto(tmp_path):
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.25, 0.0])
-def test_a_config_without_the_key_ignores_max_grad_norm_and_the_log_says_so_once(max_grad_norm, tmp_path):
-    default = 1.0 if may_hold(">=0.19.3", installed_version(DEEPSPEED)) else None
-    result, log = run(train, Job(clipping=None), tmp_path, max_norm=default, max_grad_norm=max_grad_norm)
+def test_max_grad_norm_counts_where_the_config_lacks_the_key(max_grad_norm, tmp_path):
+    result, log = run(train, Job(clipping=None), tmp_path, max_norm=max_grad_norm, max_grad_norm=max_grad_norm)
     assert result.error < TOLERANCE
-    assert len([line for line in log if '"gradient_clipping"' in line]) == bool(max_grad_norm or default)
+    has_default = may_hold(">=0.19.3", installed_version(DEEPSPEED))
+    assert sum("max_grad_norm asks" in line for line in log) == bool(max_grad_norm or has_default)

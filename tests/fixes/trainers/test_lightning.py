@@ -67,7 +67,7 @@ def tells_deepspeed(backward, loss, *args, **kwargs):
     backward(loss, *args, scale_wrt_gas=False, **kwargs)
 
 
-@pytest.mark.parametrize("change", [tells_deepspeed, None])
+@pytest.mark.parametrize("change", [tells_deepspeed, multiplies, None])
 def test_a_job_that_was_right_keeps_its_bits(change):
     job = (
         JOB._replace(adapt=functools.partial(wrap_backward, change=change)) if change else JOB._replace(accumulation=1)
@@ -75,16 +75,21 @@ def test_a_job_that_was_right_keeps_its_bits(change):
     (patched, log), (unpatched, _) = run(job, PATCHED), run(job, WITHOUT)
     assert (patched.error < 1e-4, patched.digest) == (True, unpatched.digest)
     assert f"{PATCH} changes results" not in log
-    assert log.count("Mended.backward, which is the script's own") == bool(change)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_log_tells_of_dropped_micro_batches_where_they_were_dropped(stage):
-    mended = functools.partial(wrap_backward, change=multiplies)
-    job = JOB._replace(stage=stage, batches=3, epochs=2, adapt=mended)
-    (patched, log), (unpatched, _) = run(job, PATCHED), run(job, WITHOUT)
-    assert patched.error < 1e-4
-    assert ("were dropped" in log) == (patched.digest != unpatched.digest) == (stage != 2)
+def test_a_backward_of_the_scripts_own_that_mends_nothing_is_mended():
+    passes_on = functools.partial(wrap_backward, change=lambda backward, *args, **kwargs: backward(*args, **kwargs))
+    assert run(JOB._replace(adapt=passes_on), PATCHED)[0].error < 1e-4
+
+
+def test_lightning_counts_the_short_step():
+    trainers = []
+
+    def work(device):
+        train(JOB._replace(batches=3, epochs=2, adapt=trainers.append), device)
+        return trainers[0].global_step, trainers[0].strategy.model.global_steps
+
+    assert on_ranks(LIGHTNING, work, 1) == [(4, 4)]
 
 
 def test_a_release_that_attempts_a_fix_is_left_alone():

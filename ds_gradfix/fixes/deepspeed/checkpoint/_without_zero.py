@@ -1,14 +1,24 @@
-"""What the two patches for bf16 without ZeRO have in common."""
+"""What the patches of a load without ZeRO have in common."""
 
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from ....views.engine import Engine
 
 
 def loads_bf16_without_zero(engine: Engine) -> bool:
     return engine.bfloat16_enabled() and not engine.zero_optimization() and not engine.load_universal_checkpoint()
+
+
+def state_with_experts(engine: Engine, folder: str, tag: str) -> Any:
+    """The optimizer's, which has a file for each rank of the expert-parallel group."""
+    from deepspeed.utils import groups
+
+    rank = groups._get_expert_parallel_rank(groups._get_max_expert_size_name())
+    path = engine._get_optimizer_ckpt_name(folder, tag, rank)
+    return engine.checkpoint_engine.load(path, map_location="cpu")["optimizer"]
 
 
 def go_on_from_weights(engine: Engine) -> None:

@@ -8,7 +8,7 @@ from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.engine import Engine, restores_optimizer
 from ....views.wrappers import as_fp16_optimizer
 from . import seams
-from ._without_zero import go_on_from_weights, loads_bf16_without_zero
+from ._without_zero import go_on_from_weights, loads_bf16_without_zero, state_with_experts
 
 
 def _probe() -> None:
@@ -35,14 +35,6 @@ def _save_state(original: Original, engine: Engine, *args: Any, **kwargs: Any) -
     return original(engine, *args, **kwargs)
 
 
-def _state_with_experts(engine: Engine, folder: str, tag: str) -> Any:
-    from deepspeed.utils import groups
-
-    rank = groups._get_expert_parallel_rank(groups._get_max_expert_size_name())
-    path = engine._get_optimizer_ckpt_name(folder, tag, rank)
-    return engine.checkpoint_engine.load(path, map_location="cpu")["optimizer"]
-
-
 def _load_state(original: Original, engine: Engine, folder: str, tag: str, *args: Any, **kwargs: Any) -> Any:
     options = seams.LOAD_MODEL.by_name(args, kwargs, after=3)
     if not _is_unpartitioned(engine) or options.get("load_module_only"):
@@ -55,7 +47,7 @@ def _load_state(original: Original, engine: Engine, folder: str, tag: str, *args
     if not restores_optimizer(options):
         engine.optimizer.refresh_fp32_params()
         return path, client_state
-    state = _state_with_experts(engine, folder, tag) if engine.has_moe_layers else client_state.get("optimizer")
+    state = state_with_experts(engine, folder, tag) if engine.has_moe_layers else client_state.get("optimizer")
     client_state.pop("optimizer", None)
     # The script may have saved something of its own under that key.
     if isinstance(state, dict) and "optimizer_state_dict" in state:

@@ -6,15 +6,19 @@ script goes on without clearing it.
 
 from __future__ import annotations
 
+from typing import Any
+
 from ....errors import GradfixError
-from ....registry import Patch
+from ....registry import Handler, Original, Patch
 from ....views.engine import Engine, is_enabled
 from ....views.wrappers import wrapper_of
+from ..norms.seams import STAGE3_SET_GRADIENT, STAGE3_SET_LOCAL_GRADIENT
 from ..passes import OUTPUT_HOOKS, events, expect_prologue
+from ..passes.direct import gradient_versions
 from ..passes.events import Next
 from ..passes.graph import Reach
 from ..passes.prologue import as_engine_backward
-from ..passes.record import Left, Pass, passes_of
+from ..passes.record import OF_OPTIMIZER, Left, Pass, passes_of
 from ..passes.weight import report_miscount
 from . import seams
 
@@ -33,6 +37,8 @@ def _report(engine: Engine, ended: Pass, reach: Reach) -> None:
     needs_epilogue = engine.seq_dp_world_size > 1 or not wrapper_of(engine.optimizer).sums_at_once()
     if needs_epilogue and not any(mark.engine is engine for mark in reach.hooks):
         PATCH.changed_results(_NOT_REDUCED)
+    elif ended.division is not None and not ended.division.steps:
+        PATCH.changed_results("a pass through several engines divided one's gradients by another's accumulation steps")
     elif ended.division is not None and ended.division.steps > 1 and (ended.divided_by > 1 or not reach.leaves):
         report_miscount(PATCH, reach, ended.division)
 
@@ -43,7 +49,7 @@ def _judge(engine: Engine, following: Next) -> None:
         step.has_unaided_pass = False
         _refuse_unaided_pass(engine, will_reduce=following is not Next.STEP)
     bare = None if following is Next.REDUCTION else step.take(Left.BARE)
-    if bare is None or bare.clears.clears_among(engine.module.parameters()).certain:
+    if bare is None or bare.clears.clears_among(engine.module.parameters).certain:
         return
     if following is Next.STEP:
         _train_on(engine, bare.ended)
@@ -74,6 +80,8 @@ def _train_on(engine: Engine, bare: Pass) -> None:
     divisor = engine.gradient_accumulation_steps() / bare.divided_by
     if passes.last_reduction == engine.micro_steps and engine.seq_dp_world_size > 1:
         raise _refusal("after the engine's own last pass, so the other ranks may not have run it")
+    if bare.versions != gradient_versions(engine):
+        raise _refusal("and its gradients were clipped or changed before the engine had reduced them")
     if bare.follows_a_clear:
         raise _refusal("and its gradients cannot be told from those of a pass that the script had cleared")
     if divisor != 1 and (passes.step.has_sums or engine.is_gradient_accumulation_boundary()):
@@ -85,6 +93,13 @@ def _train_on(engine: Engine, bare: Pass) -> None:
         passes.trains_bare = True
     if divisor != 1:
         wrapper.divide(divisor)
+
+
+def _note_edit(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO-3's setters write to its sums, which a bare pass has yet to join."""
+    if (bare := OF_OPTIMIZER.of(optimizer).step.left.get(Left.BARE)) is not None:
+        bare.ended.versions.append(-1)
+    return original(optimizer, *args, **kwargs)
 
 
 def _refusal(why: str) -> GradfixError:
@@ -108,6 +123,7 @@ PATCH: Patch = Patch(
     configs=({"zero_stage": (1, 2, 3)},),
     only_if="the script calls loss.backward() itself, and the model returns anything but one tensor from one call",
     probe=_probe,
+    handlers=(Handler(STAGE3_SET_GRADIENT, _note_edit), Handler(STAGE3_SET_LOCAL_GRADIENT, _note_edit)),
     listeners=(
         events.direct_pass_claimed.calls(_report, concerns=_is_no_pipeline),
         events.another_engine_let_through.calls(lambda engine: PATCH.acted(), concerns=_is_no_pipeline),

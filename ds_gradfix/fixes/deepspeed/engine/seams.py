@@ -12,12 +12,17 @@ INIT = Seam(
         "backward-pass",
         "zero-stage3-diverging-ranks",
         "engine-autotp-replicated",
+        "engine-muon-shards",
+        "engine-unreached-weights",
         "engine-muon-update",
         "engine-written-weights",
         "zero-muon-update",
     ),
 )
 CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
+CONFIGURE_OPTIMIZER = Seam(f"{ENGINE}._configure_optimizer", order=("engine-empty-group", "engine-thawed-weights"))
+NAME_SCHEDULER = Seam(f"{ENGINE}._scheduler_from_config")
+BROADCAST_MODEL = Seam(f"{ENGINE}._broadcast_model")
 DESTROY = Seam(f"{ENGINE}.destroy")
 
 # `passes.follow` alone handles these, and patches listen for its events.

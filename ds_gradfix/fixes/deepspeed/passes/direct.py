@@ -11,13 +11,13 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from ....views.engine import Engine
 from ....views.graph import as_list
-from ....views.wrappers import wrapper_of
+from ....views.wrappers import has_zero12, wrapper_of
 from . import clears, events
 from .events import Next
-from .graph import Reach, reach_of
+from .graph import Division, Reach, engines_hooked_beneath, hooks_divide_each_once, reach_of
 from .prologue import as_engine_backward, leave_backward
 from .record import Left, Pass, Passes, Step, live_engines, passes_of
-from .weight import direct_division, divided_gradients
+from .weight import direct_division, divided_gradients, each_divided_alone
 
 
 class Claims(NamedTuple):
@@ -26,6 +26,7 @@ class Claims(NamedTuple):
     own: list[Engine]  # the pass trains these
     bare: list[Engine]
     bypassed: list[Engine]  # some of their gradients pass no output hook
+    beneath: list[Engine]  # it reaches these through the others, and they would end it too early by themselves
 
 
 def claims_on(engines: Sequence[Engine], roots: list[Any], options: dict[str, Any]) -> Claims | None:
@@ -40,7 +41,7 @@ def claims_on(engines: Sequence[Engine], roots: list[Any], options: dict[str, An
         options["inputs"] = as_list(inputs.values() if isinstance(inputs, dict) else inputs)
         holders = [engine for engine in claimants if _owners_of(options["inputs"], [engine])]
         hooked, bypassed = ([engine for engine in each if engine in holders] for each in (hooked, bypassed))
-    claims = Claims(roots, reach, list(dict.fromkeys(hooked)), [], bypassed)
+    claims = Claims(roots, reach, list(dict.fromkeys(hooked)), [], bypassed, [])
     for engine in (engine for engine in bypassed if engine not in hooked):
         passes = passes_of(engine)
         if not engine._support_torch_style_backward:
@@ -50,7 +51,20 @@ def claims_on(engines: Sequence[Engine], roots: list[Any], options: dict[str, An
             passes.step.keeps_more_than_stock = True
         else:
             claims.bare.append(engine)
+    if claims.own and inputs is None:
+        claims.beneath.extend(_counting_engines_beneath(claims, claimants))
     return claims
+
+
+def _counting_engines_beneath(claims: Claims, claimants: Sequence[Engine]) -> list[Engine]:
+    """Before 0.18.5 ZeRO ends a pass at its own last gradient, on each rank between other buckets of the rest."""
+    others = [each for each in claimants if each not in claims.own and each not in claims.bare and has_zero12(each)]
+    counting = [each for each in others if not hasattr(each.optimizer, "queue_post_backward_callback")]
+    called = [
+        each for each in counting if passes_of(each).last_forward == each.micro_steps and each.seq_dp_world_size > 1
+    ]
+    reached = engines_hooked_beneath(claims.roots) if called else ()
+    return [engine for engine in called if engine in reached]
 
 
 def _is_meant_to_train(engine: Engine, passes: Passes) -> bool:
@@ -73,14 +87,18 @@ def as_claimed(claims: Claims, begun: Mapping[Engine, Pass], grad_tensors: Any) 
     """Around autograd's work. Yields the gradients to start from."""
     for engine in claims.bare:
         _keep_local(engine, begun[engine])
-    for engine in claims.own:
+    for engine in (*claims.own, *claims.beneath):
         settle(engine, passes_of(engine).step, Next.PASS)
-    division, divisor = None, 1
-    if claims.own:
+    division, divisor, unlike = None, 1, _misdivided_by_one_another(claims)
+    if unlike:
+        division = Division(steps=0)
+    elif claims.own:
         division, divisor = direct_division(claims.own, claims.reach, any(e in claims.bypassed for e in claims.own))
     for running in begun.values():
         running.division, running.divided_by = division, divisor
-    with as_engine_backward(claims.own):
+    with as_engine_backward([*claims.own, *claims.beneath]), each_divided_alone(
+        unlike
+    ) if unlike else contextlib.nullcontext():
         yield grad_tensors if divisor == 1 else divided_gradients(claims.roots, grad_tensors, divisor)
     for engine in claims.own:
         for listen in events.direct_pass_claimed.of(engine):
@@ -88,7 +106,20 @@ def as_claimed(claims: Claims, begun: Mapping[Engine, Pass], grad_tensors: Any) 
     for engine in claims.bare:
         leave_backward(engine)  # from 0.18.5 a gradient's hook takes the pass for a later part of the last one
         if (passes := passes_of(engine)).has_known_sums:
+            begun[engine].versions = gradient_versions(engine)
             passes.step.leave(Left.BARE, begun[engine], wrapper_of(engine.optimizer).inner())
+
+
+def _misdivided_by_one_another(claims: Claims) -> list[Engine]:
+    """The engines of a pass in which one's hooks would divide another's gradients by other accumulation steps."""
+    in_use = [each for each in live_engines() if each in claims.own or passes_of(each).last_forward == each.micro_steps]
+    are_unlike = bool(claims.own) and len({engine.gradient_accumulation_steps() for engine in in_use}) > 1
+    return in_use if are_unlike and not hooks_divide_each_once(claims.roots, in_use) else []
+
+
+def gradient_versions(engine: Engine) -> list[int]:
+    """They change with any edit in place."""
+    return [param.grad._version for param in engine.module.parameters() if param.grad is not None]
 
 
 def _keep_local(engine: Engine, bare: Pass) -> None:

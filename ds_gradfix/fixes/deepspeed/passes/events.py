@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Callable
+from typing import AbstractSet, Callable
 
 from ....registry import event
 from ....views.engine import Engine
+from ....views.parameter import Param
 from ..engine import seams
 from .graph import Reach
 from .record import Pass
@@ -48,7 +49,7 @@ def clear_in_doubt(engine: Engine, /) -> None:
 
 
 @event(seams.BACKWARD)
-def discarding(engine: Engine, /) -> None:
+def discarding(engine: Engine, params: AbstractSet[Param], /) -> None:
     """Just before anything is taken out of the sums."""
 
 
@@ -64,7 +65,13 @@ def pass_begins(engine: Engine, /) -> None:
 
 @event(
     seams.BACKWARD,
-    order=("pipeline-gas-average", "engine-no-sync-scale", "engine-fp16-loss-scale", "engine-accumulation-scale"),
+    order=(
+        "zero-stage3-sequence-mean",
+        "pipeline-gas-average",
+        "engine-no-sync-scale",
+        "engine-fp16-loss-scale",
+        "engine-accumulation-scale",
+    ),
 )
 def weigh(engine: Engine, weight: Weight, /) -> None:
     """`engine.backward` is about to run. The last listener sees the very tensor from which the pass will start."""
@@ -107,6 +114,11 @@ def direct_pass_claimed(engine: Engine, ended: Pass, reach: Reach, /) -> None:
 
 
 @event(seams.AUTOGRAD_BACKWARD)
+def pass_raised(engine: Engine, error: Exception, /) -> None:
+    """A listener that knows the cause may raise an error that names it."""
+
+
+@event(seams.AUTOGRAD_BACKWARD)
 def unusual_pass_ended(engine: Engine, ended: Pass, /) -> None:
     """Autograd is done with a pass that has failed, or that this engine's `backward` did not start."""
 
@@ -126,6 +138,24 @@ def step_without_pass(engine: Engine, /) -> None:
     """The engine has neither run nor reduced a pass since its last `step`."""
 
 
-@event(seams.TAKE_STEP, order=("engine-repeated-reduction", "engine-unscaled-backward"))
+@event(
+    seams.TAKE_STEP,
+    order=(
+        "engine-repeated-reduction",
+        "engine-unscaled-backward",
+        "engine-added-group",
+        "engine-unreduced-step",
+        "zero-clipping-by-hand",
+        "engine-unreached-weights",
+    ),
+)
 def before_update(engine: Engine, /) -> None:
     """The last chance to refuse the step."""
+
+
+@event(
+    seams.TAKE_STEP,
+    order=("zero-clipping-by-hand", "engine-unreached-weights", "engine-added-group", "engine-endless-skips"),
+)
+def after_update(engine: Engine, was_skipped: bool, /) -> None:
+    """Unless it has raised."""

@@ -11,8 +11,9 @@ import torch
 from ....registry import Original
 from ....views.engine import Engine
 from ....views.graph import as_list, is_in_a_pass, retains_graph
+from ....views.wrappers import has_zero12
 from ..engine.lifetime import confirm_before_update, note_first_step
-from . import clears, direct, events
+from . import clears, direct, events, shared_drops
 from .events import Next
 from .prologue import prologues_first
 from .record import Left, Origin, Pass, Progress, Step, live_engines, passes_of
@@ -85,6 +86,11 @@ def run_autograd(original: Original, tensors: Any, grad_tensors: Any = None, *ar
             with direct.as_claimed(claims, begun, grad_tensors) as divided:
                 _compute(original, engines, (tensors, divided), args, kwargs)
         has_failed = False
+    except Exception as error:
+        for engine in begun:
+            for explain in events.pass_raised.of(engine):
+                explain(engine, error)
+        raise
     finally:
         for engine, running in begun.items():
             _end(engine, running, has_failed)
@@ -118,6 +124,11 @@ def _foreign_pass(engine: Engine, engines: Sequence[Engine], driver: tuple[Engin
     if driver is None:
         foreign = Pass(Origin.PIPELINE if engine.pipeline_parallelism else Origin.DIRECT)
         foreign.scaled_by = [other for other in engines if vars(other).get("_manual_backward_expected")]
+        # Before 0.18.3 nothing ends such a pass, or orders several engines' buckets. Each engine's step reduces it.
+        is_one_of_several = has_zero12(engine) and sum(map(has_zero12, engines)) > 1
+        foreign.stays_in_grad = is_one_of_several and not (
+            engine.pipeline_parallelism or hasattr(type(engine), "scale")
+        )
     else:
         foreign = Pass(Origin.ANOTHER_ENGINE)
         foreign.stays_in_grad, foreign.scaled_by, foreign.division = True, [driver[0]], driver[1].division
@@ -202,18 +213,27 @@ def step(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     result = original(engine, *args, **kwargs)
     if passes.step is before:
         clears.watch_between_micro_batches(engine, passes)
+    else:
+        clears.watch_after_update(engine, passes)
     return result
 
 
 def update(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     """`_take_model_step`, which a pipeline calls without `step`."""
     confirm_before_update(engine)
+    passes, skipped_before = passes_of(engine), engine.skipped_steps
+    clears.end_micro_batch(passes)
     for listen in events.before_update.of(engine):
         listen(engine)
-    passes = passes_of(engine)
-    passes.step.close()
-    passes.step = Step()
-    return original(engine, *args, **kwargs)
+    ended, passes.step = passes.step, Step()
+    ended.close()
+    result = original(engine, *args, **kwargs)
+    was_skipped = engine.skipped_steps != skipped_before
+    for tell in events.after_update.of(engine):
+        tell(engine, was_skipped)
+    if ended.shared_drops and not was_skipped:
+        shared_drops.confirm(engine, ended.shared_drops)
+    return result
 
 
 def query(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -224,6 +244,7 @@ def query(original: Original, *args: Any, **kwargs: Any) -> Any:
 def load(original: Original, engine: Engine, *args: Any, **kwargs: Any) -> Any:
     """A pass that is followed by `load_checkpoint`, and then by another pass, belongs to weights that are gone."""
     path, client_state = original(engine, *args, **kwargs)
-    if path is not None and (watch := passes_of(engine).step.clears) is not None:
-        watch.cleared_all = True
+    step = passes_of(engine).step
+    if path is not None and step.clears is not None:
+        step.clears.cleared_all, step.is_between_micro_batches = True, False
     return path, client_state

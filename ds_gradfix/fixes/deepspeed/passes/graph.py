@@ -23,7 +23,10 @@ class Mark:
 
 
 class Division:
-    """For one pass: only the hooks in `hooks` divide. With `alike_only`, so do those of engines with other `steps`."""
+    """For one pass: only the hooks in `hooks` divide. With `alike_only`, so do those of engines with other `steps`.
+
+    `steps` is 0 if each engine has its own, and its parameters' gradients are divided one by one.
+    """
 
     def __init__(self, steps: int, hooks: Container[Mark] = (), alike_only: bool = False) -> None:
         self.steps, self._hooks, self._alike_only = steps, hooks, alike_only
@@ -114,6 +117,16 @@ def hooks_divide_each_once(roots: Iterable[Any], engines: Iterable[Engine]) -> b
             if any(wanted.get(id(leaf), divisor) != divisor for leaf in _leaves_at(node)):
                 return False
     return True
+
+
+def engines_hooked_beneath(roots: Iterable[Any]) -> set[Engine]:
+    """It visits the whole graph."""
+    nodes, seen = [node for node, _ in edges_from(roots)], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [below for below, _ in node.next_functions]
+    return {mark.engine for node in seen for mark in node.metadata.get(_MARKS, {}).values()}
 
 
 def reach_of(roots: Iterable[Any]) -> Reach:

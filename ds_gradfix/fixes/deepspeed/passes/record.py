@@ -10,6 +10,7 @@ from ....registry import Field
 from ....views.engine import Engine
 from ....views.wrappers import has_known_sums, wrapper_of
 from .graph import Division
+from .habits import Habits
 
 if TYPE_CHECKING:
     from ....views.clear_watch import ClearWatch
@@ -46,6 +47,7 @@ class Pass:
         self.division: Division | None = None  # without one, all output hooks divide, as on stock
         self.divided_by = 1  # what the plugin has divided the loss by
         self.scaled_by: Sequence[Engine] = ()  # while autograd runs: other engines whose loss scale it may carry
+        self.versions: list[int] = []  # of the gradients that a bare pass has left
         self.follows_a_clear = False  # one that the sums have not had yet
 
     def notice(self, engine: Engine) -> None:
@@ -75,6 +77,10 @@ class Step:
     def __init__(self) -> None:
         self.has_sums = False  # the engine has ended a pass
         self.clears: ClearWatch | None = None  # since the last such pass, for as long as a clear would drop it
+        self.is_between_micro_batches = False  # while `clears` is open
+        self.follows_an_update = False  # so that there is nothing to drop
+        self.had_no_clear_between = False  # before the present micro-batch, which may yet bring one
+        self.shared_drops: list[str] = []  # which the other ranks must have made too
         self.can_drop_pass = False  # as `clears`, but it lasts through the next pass, in case that fails
         self.left: dict[Left, LeftPass] = {}
         self.has_failed_pass_in_grad = False  # of a wrapper that would wipe it
@@ -96,7 +102,7 @@ class Step:
     def stop_watching_sums(self) -> None:
         if self.clears is not None:
             self.clears.close()
-        self.clears, self.can_drop_pass = None, False
+        self.clears, self.can_drop_pass, self.follows_an_update = None, False, False
 
     def close(self) -> None:
         self.stop_watching_sums()
@@ -116,6 +122,7 @@ class Passes:
         self.last_reduction: int | None = None
         # What the script has shown of its ways:
         self.trains_bare = self.reduces_by_hand = False
+        self.habits = Habits()
         self.has_known_sums = False
         self.engine_id = self.optimizer_id = 0
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
-from ....errors import GradfixError
 from ....registry import Field, Original, Patch
 from ....views.engine import Engine
 from ....views.graph import as_list
@@ -68,17 +69,26 @@ class Weight:
 
 
 def direct_division(engines: Sequence[Engine], reach: Reach, is_any_bypassed: bool) -> tuple[Division, int]:
-    """For a direct pass through these engines: which hooks divide, and what to divide the loss by."""
-    all_steps = {engine.gradient_accumulation_steps() for engine in engines}
-    steps = max(all_steps)
+    """For a direct pass through engines with equal accumulation: which hooks divide, and what to divide the loss by."""
+    steps = max(engine.gradient_accumulation_steps() for engine in engines)
     if steps == 1 or (not is_any_bypassed and reach.hooks_should_divide()):
         return Division(steps, reach.hooks, alike_only=True), 1
-    if len(all_steps) > 1:
-        raise GradfixError(
-            f"this backward pass reaches engines whose gradient_accumulation_steps differ ({sorted(all_steps)}), "
-            "and cannot divide each gradient once: give them the same value, or run one backward pass for each"
-        )
     return Division(steps, alike_only=True), steps
+
+
+@contextlib.contextmanager
+def each_divided_alone(engines: Sequence[Engine]) -> Iterator[None]:
+    """Divide at the parameters, where no one division of the loss suits all engines. A shared one is the newest's."""
+    owners = {param: engine for engine in engines for param in engine.module.parameters() if param.requires_grad}
+    with contextlib.ExitStack() as hooks:
+        for param, engine in owners.items():
+            if (steps := engine.gradient_accumulation_steps()) > 1:
+                hooks.enter_context(param.register_hook(functools.partial(_divided, steps)))
+        yield
+
+
+def _divided(steps: int, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient / steps
 
 
 def divided_gradients(roots: Sequence[Any], grad_tensors: Any, divisor: int) -> list[Any]:

@@ -42,7 +42,13 @@ DUAL_COMMIT = Seam(f"{_DUAL}._exec_commit_p2p", optional=True)
 MODULE_FORWARD = Seam(f"{_MODULE}.forward")
 CLIP = Seam(
     "deepspeed.runtime.utils:clip_grad_norm_",
-    order=("engine-sparse-clip", "engine-expert-clip", "engine-clip-norm-type", "pipeline-clip-norm"),
+    order=(
+        "engine-sparse-clip",
+        "engine-expert-clip",
+        "engine-clip-norm-type",
+        "pipeline-clip-norm",
+        "engine-clip-no-gradients",
+    ),
     via=("deepspeed.runtime.engine:DeepSpeedEngine.clip_fp32_gradients",),
 )
 PRINT_INTERVAL = Seam(f"{PIPELINE}.steps_per_print", aliased=False)

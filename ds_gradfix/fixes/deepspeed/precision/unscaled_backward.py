@@ -36,7 +36,7 @@ def _note_unscaled(original: Original, engine: Engine) -> None:
 def _settle(engine: Engine) -> None:
     step = passes_of(engine).step
     if unscaled := step.take(Left.UNSCALED):
-        step.has_unscaled_sums = not unscaled.clears.clears_among(engine.module.parameters()).certain
+        step.has_unscaled_sums = not unscaled.clears.clears_among(engine.module.parameters).certain
 
 
 def _refuse_if_kept(engine: Engine) -> None:

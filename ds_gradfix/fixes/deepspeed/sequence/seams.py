@@ -13,3 +13,6 @@ COMPUTE_BACKWARD = Seam(f"{_TILES}:SequenceTiledCompute.backward", aliased=False
 
 ATTEND = Seam(f"{_LAYER}:DistributedAttention.forward", aliased=False)
 EXCHANGE = Seam(f"{_LAYER}:single_all_to_all")
+
+LOSS_FORWARD = Seam(f"{_TILES}:TiledFusedLogitsLoss.forward", aliased=False)
+LOSS_BACKWARD = Seam(f"{_TILES}:TiledFusedLogitsLoss.backward", aliased=False)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any, Callable
 
 from ....registry import Handler, Original, Patch
+from ..autocast.present import present_autocast
 from . import seams
 
 if TYPE_CHECKING:
@@ -15,21 +15,6 @@ if TYPE_CHECKING:
 def _probe() -> None:
     seams.MLP_BACKWARD.expect(uses=["fn", "shards", "chunk", "ds_grad_is_ready"], lacks=["autocast"])
     seams.COMPUTE_BACKWARD.expect(uses=["fn"], lacks=["autocast"])
-
-
-def _present_autocast() -> Callable[[], Any] | None:
-    """A function that enters the autocast that is on now, or None if none is."""
-    import torch
-    from deepspeed.accelerator import get_accelerator
-
-    device = get_accelerator().device_name()
-    if hasattr(torch, "get_autocast_dtype"):
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    elif device == "cpu":
-        dtype = torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    else:
-        dtype = torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    return None if dtype is None else functools.partial(torch.autocast, device, dtype)
 
 
 class _Recomputation:
@@ -53,7 +38,7 @@ class _Recomputation:
 
 def _note_autocast(original: Original, ctx: Any, *args: Any) -> Any:
     result = original(ctx, *args)
-    if autocast := _present_autocast():
+    if autocast := present_autocast():
         ctx.fn = _Recomputation(ctx.fn, autocast)
     return result
 

@@ -8,7 +8,7 @@ from ....registry import Field, Handler, Original, Patch
 from ....views.zero import Zero
 from ..zero.seams import FILL_BUCKET
 from . import seams
-from .overlap import overlaps
+from .overlap import has_streams, overlaps
 
 
 class _Relay:
@@ -33,6 +33,13 @@ def _probe() -> None:
     seams.REDUCE_BUCKETS.expect(uses=["average_tensor", "reduction_stream"])
 
 
+def _may_race(optimizer: Zero) -> bool:
+    """Without `overlap_comm`, ZeRO-1 reduces only after the pass."""
+    return overlaps(optimizer) or (
+        optimizer.partition_gradients and not optimizer.overlap_comm and has_streams(optimizer)
+    )
+
+
 def _in_relay(original: Original, optimizer: Zero) -> Original:
     take_over = _RELAY.of(optimizer).take_over
 
@@ -45,15 +52,15 @@ def _in_relay(original: Original, optimizer: Zero) -> Original:
 
 PATCH = Patch(
     id="zero-overlap-hook-streams",
-    fault="with overlap_comm, ZeRO-1/2 fills and reduces a bucket from several streams at once",
+    fault="ZeRO-1/2 fills and reduces a bucket from several streams at once",
     affected=">=0.16.6",
     silent=True,
     configs=({"zero_stage": (1, 2)},),
-    only_if="the job trains on GPUs with overlap_comm, and part of the model runs on a second stream",
+    only_if="the job trains on GPUs, and part of the model runs on a second stream",
     probe=_probe,
     handlers=(
-        Handler(FILL_BUCKET, _in_relay, concerns=overlaps, per_object=True),
-        Handler(seams.REDUCE_BUCKETS, _in_relay, concerns=overlaps, per_object=True),
+        Handler(FILL_BUCKET, _in_relay, concerns=_may_race, per_object=True),
+        Handler(seams.REDUCE_BUCKETS, _in_relay, concerns=_may_race, per_object=True),
     ),
 )
 _RELAY = Field(PATCH.id, _Relay)

@@ -7,7 +7,7 @@ from typing import Any
 from ....registry import Handler, NotNeeded, Original, Patch
 from ....views.stage3 import Stage3
 from . import seams
-from .overlap import stage3_overlaps
+from .overlap import has_streams
 
 
 def _probe() -> None:
@@ -38,7 +38,7 @@ PATCH = Patch(
     affected=">=0.16.3,<0.18.8",
     silent=True,
     configs=({"zero_stage": (3,)},),
-    only_if="the job trains on GPUs with overlap_comm, and the model runs on a stream other than the default",
+    only_if="the job trains on GPUs, and the model runs on a stream other than the default",
     probe=_probe,
-    handlers=(Handler(seams.STAGE3_FILL_BUCKET, _waiting_for_its_stream, concerns=stage3_overlaps, per_object=True),),
+    handlers=(Handler(seams.STAGE3_FILL_BUCKET, _waiting_for_its_stream, concerns=has_streams, per_object=True),),
 )

@@ -25,11 +25,15 @@ SPLIT_BY_DTYPE = Seam(f"{_MODULE}:split_half_float_double")
 # Sums that an earlier pass has finished must be back in place before anyone asks whether a sum has begun.
 EPILOGUE = Seam(
     f"{OPTIMIZER}.independent_gradient_partition_epilogue",
-    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation", "zero-stage1-recount"),
+    order=("zero-many-backwards", "zero-offload-unused", "zero-accumulation", "zero-stage1-recount", "zero-fp32-sums"),
 )
 FLAT_PARTITION = Seam(f"{OPTIMIZER}.get_flat_partition", order=("zero-many-backwards", "zero-muon-update"))
-KEEP_GRADIENT = Seam(f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-many-backwards", "zero-offload-unused"))
-ADD_ON_HOST = Seam(f"{OPTIMIZER}.async_accumulate_grad_in_cpu_via_gpu")
+KEEP_GRADIENT = Seam(
+    f"{OPTIMIZER}.copy_grads_in_partition", order=("zero-fp32-sums", "zero-many-backwards", "zero-offload-unused")
+)
+ADD_ON_HOST = Seam(
+    f"{OPTIMIZER}.async_accumulate_grad_in_cpu_via_gpu", order=("zero-fp32-sums", "zero-offload-accumulation")
+)
 RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
 
 STEP = Seam(

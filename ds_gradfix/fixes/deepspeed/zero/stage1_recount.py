@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....registry import Field, Handler, NotNeeded, Original, Patch, Target
-from ....views.zero import Zero, is_zenflow
+from ....views.zero import Zero, at_boundary, is_zenflow, uses_muon
 from . import seams
 
 
@@ -16,12 +16,27 @@ def _probe() -> None:
     Target(f"{seams.OPTIMIZER}.clear_backward_seen_flag").expect(uses=["grad_accum"])
 
 
+def _keep_other_sums(optimizer: Any, earlier: dict[int, Any]) -> list[int]:
+    """Muon's groups have no buffer for their reduced sums, so the next pass would replace them. Returns the groups."""
+    if optimizer.cpu_offload or uses_muon(optimizer) or not at_boundary(optimizer):
+        return []
+    numbers = [n for n in range(len(optimizer.bit16_groups)) if not optimizer._use_compact_grad_partition_buffer(n)]
+    for number in numbers:
+        own, dtype = optimizer.params_in_partition[number], optimizer.gradient_accumulation_dtype
+        optimizer.all_grad_tensors[number] = earlier.get(number) or optimizer.get_all_grad_tensors(own, dtype=dtype)
+        if earlier.get(number):
+            PATCH.changed_results("under Muon, only the last of several backward calls counted")
+    return numbers
+
+
 def _free_reduced_sums(original: Original, optimizer: Any) -> Any:
     is_compact = optimizer._use_compact_grad_partition_buffer  # whether a group's reduced sums lie elsewhere
     if optimizer._epilogue_ran_this_backward and _FREED.of(optimizer):  # a forward call resets DeepSpeed's flag
         PATCH.changed_results(on_every_rank=False)
+    earlier = dict(optimizer.all_grad_tensors)
     result = original(optimizer)
-    groups = (group for number, group in enumerate(optimizer.bit16_groups) if is_compact(number))
+    kept = _keep_other_sums(optimizer, earlier)
+    groups = (group for number, group in enumerate(optimizer.bit16_groups) if is_compact(number) or number in kept)
     reduced = [param for group in groups for param in group if param.grad_accum is not None]
     for param in reduced:
         param.grad_accum = None

@@ -29,8 +29,8 @@ def _is_loss_step(seam: Seam) -> bool:
 def changing_the_loss(seam: Seam, change: Callable[[Sequence[Any]], Any], original: Original) -> Original:
     """The step, with what the script's loss function returns passed through `change`."""
 
-    def changed(loss_function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda output: change(loss_function(output))
+    def changed(loss_function: Any) -> Any:
+        return loss_function and (lambda output: change(loss_function(output)))
 
     def forward(step_function: Callable[..., Any], *inputs: Any) -> Any:
         output, loss_function = step_function(*inputs)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ....peers.job import current_job
 from ....registry import Field, Handler, Original, Patch, Seam
 from .. import seams
+from .context import mean_over
 from .late_report import LateReport
 from .multi_token import expect_loss_without, place_of_the_loss
 
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
 
 
 def _predicts_ahead(module: Any) -> bool:
-    # Under context parallelism a rank counts only its own tokens, which would not give the whole sequence's weights.
-    return bool(module.config.mtp_num_layers) and module.config.context_parallel_size == 1
+    return bool(module.config.mtp_num_layers)
 
 
 def _mark_the_mask(seam: Seam, original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,8 +40,9 @@ def _keep_the_total(original: Original, tensor: torch.Tensor, *args: Any, **kwar
     rolled, count = original(tensor, *args, **kwargs)
     if not _IS_MASK.get(tensor):
         return rolled, count
-    left = rolled.sum()
-    weight = (tensor.sum() / left).masked_fill(left == 0, 1)
+    group = seams.ROLL.by_name(args, kwargs, after=1).get("cp_group")
+    before, left = mean_over(group, tensor.sum()), mean_over(group, rolled.sum())
+    weight = (before / left).masked_fill(left == 0, 1)
     _REPORT.of(current_job()).note(weight != 1)
     rolled = rolled * weight
     _IS_MASK.set(rolled, True)
@@ -54,8 +55,9 @@ PATCH: Patch = Patch(
     affected=">=0.12,<0.17.0",
     silent=True,
     changes_numbers="multi-token prediction's per-token loss grows by the share of tokens that it shifts out",
-    configs=({"multi_token": (True,), "per_token_loss": (True,), "context_parallel": (False,)},),
+    configs=({"multi_token": (True,), "per_token_loss": (True,)},),
     only_if="the first token of some sequence counts in the loss, as in pre-training",
+    protocol=1,
     probe=lambda: expect_loss_without("original_num_tokens"),
     handlers=(
         Handler(seams.ROLL, _keep_the_total),

@@ -6,7 +6,7 @@ from ....registry import NotNeeded, Seam, Target
 from .. import seams
 from ..features import expect_module
 
-_SHARED_LOSS = Target("megatron.core.transformer.multi_token_prediction:process_mtp_loss")
+SHARED_LOSS = Target("megatron.core.transformer.multi_token_prediction:process_mtp_loss")
 
 
 def place_of_the_loss() -> Seam:
@@ -15,7 +15,7 @@ def place_of_the_loss() -> Seam:
 
 def expect_loss_without(*signs_of_a_fix: str) -> None:
     expect_module("transformer.multi_token_prediction")
-    place: Target = _SHARED_LOSS if _SHARED_LOSS.exists() else place_of_the_loss()
+    place: Target = SHARED_LOSS if SHARED_LOSS.exists() else place_of_the_loss()
     if found := sorted(place.words().intersection(signs_of_a_fix)):
         raise NotNeeded(f"{place.name} uses {found[0]}")
     place_of_the_loss().expect(takes=["labels", "loss_mask"], uses=["roll_tensor", "num_tokens"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ....errors import GradfixError
 from ....registry import NotNeeded, Patch
 from ....views.megatron import ModelConfig
 from .forward import loss_step
@@ -22,10 +23,18 @@ def _probe() -> None:
 
 
 def _factor(config: ModelConfig) -> int:
-    # alltoall_seq gathers the tokens between the z-loss and the balancing loss, so no one factor suits both.
-    if not config.calculate_per_token_loss or config.moe_token_dispatcher_type == "alltoall_seq":
+    if not config.calculate_per_token_loss:
         return 1
-    return config.tensor_model_parallel_size * config.context_parallel_size
+    shards, parts = config.tensor_model_parallel_size, config.context_parallel_size
+    if config.moe_token_dispatcher_type != "alltoall_seq" or shards == 1:
+        return shards * parts
+    # That dispatcher gathers the tensor-parallel ranks' tokens after the z-loss, and before the balancing loss.
+    if config.moe_z_loss_coeff and config.moe_aux_loss_coeff:
+        raise GradfixError(
+            f"with a per-token loss and the alltoall_seq dispatcher, the z-loss is {shards} times too small beside the "
+            "balancing loss, and one scale serves both. Use the alltoall dispatcher."
+        )
+    return shards * parts if config.moe_z_loss_coeff else parts
 
 
 _LOSS = {"per_token_loss": (True,), "router_loss": (True,)}

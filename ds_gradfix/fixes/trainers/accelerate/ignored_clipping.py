@@ -1,6 +1,7 @@
-"""Say when `accelerator.clip_grad_norm_` asks for other clipping than DeepSpeed does.
+"""Make `accelerator.clip_grad_norm_` clip under DeepSpeed.
 
-It cannot be made to work: `accelerator.backward` has taken the step by the time that it is called.
+On stock `accelerator.backward` has taken the step by then. So the step waits for that call or for `optimizer.step()`,
+which is when it comes without DeepSpeed.
 """
 
 from __future__ import annotations
@@ -8,57 +9,84 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .... import log
+from ....errors import GradfixError
 from ....registry import Field, Handler, Original, Patch
-from ....views.trainers import Accelerator
+from ....views.engine import Engine
+from ....views.trainers import Accelerator, EngineWrapper
+from ...deepspeed.norms import requests
+from ...deepspeed.norms.gradient_scale import gradient_scale
 from . import seams
+from .waiting_step import WaitingStep, holding_the_step
 
 
 def _probe() -> None:
-    seams.CLIP.expect(uses=["DEEPSPEED"], takes=["max_norm", "norm_type"], lacks=["gradient_clipping"])
-
-
-def _difference(engine: Any, max_norm: float, norm_type: float) -> str:
-    limit, config = float(engine.gradient_clipping() or 0), engine._config._param_dict
-    if math.isinf(max_norm):  # a way to read the norm, which Hugging Face's Trainer takes if max_grad_norm is 0
-        if not limit or "gradient_clipping" in config:
-            return ""
-        return (
-            f"DeepSpeed clips gradients at {limit:g}, its default, though the script asks for no clipping. "
-            'Set "gradient_clipping" in the DeepSpeed config; 0 turns it off.'
-        )
-    if norm_type == 2 and math.isclose(limit, max_norm):
-        return ""
-    call = f"accelerator.clip_grad_norm_(max_norm={max_norm:g}{'' if norm_type == 2 else f', norm_type={norm_type:g}'})"
-    outcome = f"the 2-norm is clipped at {limit:g}" if limit else "gradients are not clipped"
-    return (
-        f"{call} does nothing under DeepSpeed, and {outcome}. "
-        f'Set "gradient_clipping": {max_norm:g} in the DeepSpeed config, or "auto" for max_grad_norm of a Trainer.'
+    seams.CLIP.expect(
+        uses=["DEEPSPEED"], starts_with=["self", "parameters", "max_norm", "norm_type"], lacks=["gradient_clipping"]
     )
+    seams.BACKWARD.expect(uses=["engine", "backward", "step"])
+    seams.STEP.expect(lacks=["engine", "optimizer"])
 
 
-def _compare_with_config(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
-    result = original(accelerator, *args, **kwargs)
+def _backward(original: Original, wrapper: EngineWrapper, *args: Any, **kwargs: Any) -> Any:
+    with holding_the_step(wrapper, _STEP.of(wrapper.engine.optimizer)):
+        return original(wrapper, *args, **kwargs)
+
+
+def _take_step(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (step := _STEP.get(optimizer.optimizer)) is not None:
+        step.take()
+    return original(optimizer, *args, **kwargs)
+
+
+def _limit_for(engine: Engine, max_norm: float) -> float:
+    """A request replaces DeepSpeed's default, but does not loosen what the config says."""
+    is_configured = "gradient_clipping" in engine._config._param_dict
+    return min(max_norm, requests.configured_limit(engine)) if is_configured else max_norm
+
+
+def _refuse_if_too_late(engine: Engine, step: WaitingStep, max_norm: float) -> None:
+    """Later steps that are taken early get this limit."""
+    applied, step.last_limit = step.last_limit or requests.configured_limit(engine), max_norm
+    if max_norm < applied and max_norm < float(vars(engine).get("_global_grad_norm") or 0) < math.inf:
+        raise GradfixError(
+            f"accelerator.clip_grad_norm_(max_norm={max_norm:g}) came after DeepSpeed had taken the step, unclipped. "
+            "Call it straight after accelerator.backward, and call optimizer.step() in every step; or set "
+            f'"gradient_clipping": {max_norm:g} in the DeepSpeed config.'
+        )
+
+
+def _clip(original: Original, accelerator: Accelerator, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
     wrapper = getattr(accelerator, "deepspeed_engine_wrapped", None)
-    # Only the first call: a later `max_norm` may be a tensor on the device, which the host must not wait for.
-    if wrapper is not None and not _IS_COMPARED.of(wrapper.engine):
-        _IS_COMPARED.set(wrapper.engine, True)
-        asked = seams.CLIP.by_name((accelerator, *args), kwargs)
-        max_norm = math.inf if asked["max_norm"] is None else float(asked["max_norm"])
-        if difference := _difference(wrapper.engine, max_norm, float(asked.get("norm_type", 2))):
-            PATCH.acted()
-            if log.rank() == 0:
-                log.say(difference)
-    return result
+    if wrapper is None or (step := _STEP.get(wrapper.engine.optimizer)) is None:
+        return original(accelerator, parameters, max_norm, norm_type)
+    engine, params = wrapper.engine, requests.as_parameters(parameters)
+    limit = math.inf if max_norm is None else float(max_norm)
+    if not step.is_waiting:
+        if step.was_taken_early:
+            _refuse_if_too_late(engine, step, _limit_for(engine, limit))
+    elif requests.is_for_the_engine_to_do(engine, params, float(norm_type)):
+        step.take(_limit_for(engine, limit))
+    else:
+        scales = dict.fromkeys((param for param in params if param.requires_grad), gradient_scale(engine))
+        norm = requests.norm_of(scales, float(norm_type))
+        if requests.scale_down(scales, norm, limit):
+            PATCH.changed_results()
+        return norm
+    return original(accelerator, params, max_norm, norm_type)
 
 
-PATCH = Patch(
+PATCH: Patch = Patch(
     id="accelerate-ignored-clipping",
     fault="accelerator.clip_grad_norm_ and max_grad_norm do nothing under DeepSpeed, which clips as its config says",
     silent=True,
-    mends=False,
+    changes_numbers="gradients are clipped as accelerator.clip_grad_norm_ asks",
     only_if="the script asks accelerate for other clipping than gradient_clipping gives",
     probe=_probe,
-    handlers=(Handler(seams.CLIP, _compare_with_config),),
+    handlers=(
+        Handler(seams.BACKWARD, _backward),
+        Handler(seams.CLIP, _clip),
+        Handler(seams.STEP, _take_step),
+        Handler(seams.ZERO_GRAD, _take_step),
+    ),
 )
-_IS_COMPARED = Field(PATCH.id, lambda engine: False)
+_STEP = Field(PATCH.id, lambda optimizer: WaitingStep(PATCH.changed_results), close=WaitingStep.take)

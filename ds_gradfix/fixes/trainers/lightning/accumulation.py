@@ -3,4 +3,4 @@
 from ..lightning_accumulation import Accumulation
 from . import seams
 
-PATCH = Accumulation("lightning-accumulation", "lightning.pytorch", seams.BACKWARD, seams.ZERO_GRAD).patch
+PATCH = Accumulation("lightning-accumulation", "lightning.pytorch", seams.BACKWARD, seams.ACCUMULATES).patch

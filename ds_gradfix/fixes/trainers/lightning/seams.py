@@ -3,4 +3,4 @@
 from ....registry import Seam
 
 BACKWARD = Seam("lightning.pytorch.strategies.strategy:Strategy.backward", aliased=False)
-ZERO_GRAD = Seam("lightning.pytorch.core.module:LightningModule.optimizer_zero_grad", aliased=False)
+ACCUMULATES = Seam("lightning.pytorch.loops.training_epoch_loop:_TrainingEpochLoop._should_accumulate", aliased=False)

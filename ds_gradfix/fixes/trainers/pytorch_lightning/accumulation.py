@@ -3,4 +3,4 @@
 from ..lightning_accumulation import Accumulation
 from . import seams
 
-PATCH = Accumulation("pytorch-lightning-accumulation", "pytorch_lightning", seams.BACKWARD, seams.ZERO_GRAD).patch
+PATCH = Accumulation("pytorch-lightning-accumulation", "pytorch_lightning", seams.BACKWARD, seams.ACCUMULATES).patch

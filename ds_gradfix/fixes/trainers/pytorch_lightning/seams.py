@@ -3,4 +3,4 @@
 from ....registry import Seam
 
 BACKWARD = Seam("pytorch_lightning.strategies.strategy:Strategy.backward", aliased=False)
-ZERO_GRAD = Seam("pytorch_lightning.core.module:LightningModule.optimizer_zero_grad", aliased=False)
+ACCUMULATES = Seam("pytorch_lightning.loops.training_epoch_loop:_TrainingEpochLoop._should_accumulate", aliased=False)

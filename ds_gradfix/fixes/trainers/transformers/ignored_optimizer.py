@@ -1,61 +1,70 @@
-"""Say when the Trainer drops the optimizer that it was given.
-
-That happens before DeepSpeed reads its config, and so before the flag turns us on. But the callbacks keep the script's
-optimizer until the engine has been built, and are then handed the new one.
-"""
+"""Train with the optimizer and the scheduler that the Trainer was given, as it does without DeepSpeed."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .... import log
-from ....registry import Edits, Patch, Target
-
-_NEW_CALLBACKS = Target("transformers.trainer_callback:CallbackHandler.__init__")
+from ....errors import GradfixError
+from ....registry import Edits, Field, Handler, Original, Patch
+from . import seams
 
 
 def _probe() -> None:
-    _NEW_CALLBACKS.expect(takes=["optimizer"])
+    seams.START_DEEPSPEED.expect(
+        starts_with=["trainer", "num_training_steps"], uses=["optimizer", "deepspeed_optim_sched"]
+    )
 
 
-def _layers(optimizer: Any) -> list[Any]:
-    """accelerate's wrapper, DeepSpeed's, and the optimizer itself."""
-    layers = [optimizer]
-    while (inner := getattr(layers[-1], "__dict__", {}).get("optimizer")) is not None and inner not in layers:
-        layers.append(inner)
-    return layers
+def _is_from_an_earlier_run(optimizer: Any) -> bool:
+    return type(optimizer).__module__.partition(".")[0] == "accelerate"
 
 
-def _is_for_deepspeed(optimizer: Any) -> bool:
-    return type(optimizer).__name__ == "DeepSpeedOptimizerWrapper"
+def _refuse_unless_usable(trainer: Any, given: Any) -> None:
+    own = set(map(id, trainer.model.parameters()))
+    if not all(id(param) in own for group in given.param_groups for param in group["params"]):
+        raise GradfixError(
+            f"the {type(given).__name__} that the Trainer got as `optimizers` holds tensors that are not the model's "
+            "parameters, as after tensor parallelism or an earlier train() under DeepSpeed. Pass "
+            "`optimizer_cls_and_kwargs`, or override `create_optimizer`."
+        )
 
 
-class _WatchedOptimizer:
-    """A descriptor for the callbacks' `optimizer`. It has no `__get__`, so reading the attribute stays as it is."""
+def _make_way_for(given: Any, scheduler: Any, config: dict[str, Any]) -> None:
+    """What a script passes in wins over the config, as in `deepspeed.initialize`."""
+    import torch
 
-    def __set__(self, callbacks: Any, new: Any) -> None:
-        given, vars(callbacks)["optimizer"] = vars(callbacks).get("optimizer"), new
-        if given is None or _is_for_deepspeed(given) or not _is_for_deepspeed(new) or given in _layers(new):
-            return
-        PATCH.acted()
-        if log.rank() == 0:
-            log.say(
-                f"Under DeepSpeed the Trainer drops the {type(given).__name__} that it got as `optimizers`, and trains "
-                f"with a new {type(_layers(new)[-1]).__name__}. Pass `optimizer_cls_and_kwargs`, or override "
-                "`create_optimizer`."
-            )
+    config.pop("optimizer", None)
+    if scheduler is not None:
+        config.pop("scheduler", None)
+    if not isinstance(given, (torch.optim.Adam, torch.optim.AdamW)):  # with offload, accelerate would make it an Adam
+        config.setdefault("zero_force_ds_cpu_optimizer", False)
 
 
-def _install(edits: Edits) -> None:
-    edits.set(_NEW_CALLBACKS.owner(), "optimizer", _WatchedOptimizer())
+def _keep_given(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    given, scheduler = trainer.optimizer, trainer.lr_scheduler
+    if given is not None and _is_from_an_earlier_run(given):
+        given, scheduler = _GIVEN.get(trainer) or (None, None)
+    if given is None or seams.START_DEEPSPEED.by_name(args, kwargs, after=1).get("inference"):
+        return original(trainer, *args, **kwargs)
+    _GIVEN.set(trainer, (given, scheduler))
+    _make_way_for(given, scheduler, trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config)
+    edits = Edits()
+    edits.set(trainer, "create_optimizer", lambda *_: given)
+    try:
+        optimizer, configured = original(trainer, *args, **kwargs)
+    finally:
+        edits.undo()
+    _refuse_unless_usable(trainer, given)
+    PATCH.changed_results(f"the Trainer keeps the {type(given).__name__} that it was given, and builds no other")
+    return optimizer, scheduler or configured
 
 
 PATCH = Patch(
     id="transformers-ignored-optimizer",
     fault="under DeepSpeed the Trainer drops the optimizer that it was given, and builds another",
     silent=True,
-    mends=False,
     only_if="the script passes `optimizers` to a Trainer",
     probe=_probe,
-    install=_install,
+    handlers=(Handler(seams.START_DEEPSPEED, _keep_given),),
 )
+_GIVEN: Field[Any] = Field(PATCH.id, lambda trainer: None)

@@ -1,7 +1,6 @@
 """Replicated weights inside AutoTP's sharded blocks."""
 
 import functools
-import logging
 
 import pytest
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.autotp import FIXTURES, HEAD, WIDTH, Block, train
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
-from ds_gradfix.verify.trial import STOCK, on_ranks, run_fixture
+from ds_gradfix.verify.trial import STOCK, run_fixture
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +63,8 @@ def sum_by_hand(step, model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"config": zero(2), "block": Recomputed}, {"before_step": thaw_in_second_step}],
-    ids=["recomputed_zero2", "thawed"],
+    [{"config": zero(2), "block": Recomputed}, {"before_step": thaw_in_second_step}, {"block": SharedKey}],
+    ids=["recomputed_zero2", "thawed", "projected_key"],
 )
 def test_gradients(options):
     assert_right(DEEPSPEED, variation(**options))
@@ -75,14 +74,3 @@ def test_gradients(options):
 def test_a_job_that_was_right_keeps_its_bits(options):
     patched = assert_right(DEEPSPEED, variation(**options))
     assert patched.digests == run_fixture(DEEPSPEED, variation(**options), STOCK).digests
-
-
-def test_a_path_past_the_column_parallel_layers_is_named():
-    def work(device):
-        lines, handler = [], logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("ds_gradfix").addHandler(handler)
-        train(device, block=SharedKey)
-        return sum("bypasses the column-parallel layers" in line for line in lines)
-
-    assert sum(on_ranks(DEEPSPEED, work, 2)) == 1

@@ -60,7 +60,7 @@ def miss_of_two_passes(stage, between, keeps_the_first=True):
         for number in (0, 1) if keeps_the_first else (1,):
             script.add_to_reference(number)
         script.engine.step()
-        return script.reference.worst_miss(engines.weights_of(script.engine), clipping=0)[0]
+        return script.reference.worst_miss(engines.weights_of(script.engine))[0]
 
     require(DEEPSPEED)
     return on_ranks(DEEPSPEED, work, 1)[0]

@@ -5,7 +5,6 @@ import os
 import random
 
 from jobs.job import Action, Config, Job, Model
-from jobs.known_faults import avoiding_known_faults
 from jobs.outcome import outcome_of
 from jobs.strategies import ENTROPY, job_from
 from support import require
@@ -20,7 +19,7 @@ def diverging_jobs(seed):
         job = job_from(chance.randbytes(ENTROPY))
         config = job.config
         if config.stage == 3 and config.ranks > 1 and not (config.tensor_parallel or config.muon or config.hpz):
-            yield avoiding_known_faults(job.with_model(route_varies="rank"))
+            yield job.with_model(route_varies="rank")
 
 
 def fails_without_diverging(job, outcome):

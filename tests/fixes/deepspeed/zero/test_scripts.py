@@ -38,7 +38,7 @@ def acting(job, play, **options):
         script = Script(job, folder=None)
         script.reference.start_from(engines.weights_of(script.engine))
         play(script)
-        return script.reference.worst_miss(engines.weights_of(script.engine), clipping=0)[0]
+        return script.reference.worst_miss(engines.weights_of(script.engine))[0]
 
     return run(work, job.config.ranks, **options)
 

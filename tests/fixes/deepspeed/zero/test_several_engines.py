@@ -60,8 +60,6 @@ def compared(config, calls, routes, plugin=PATCHED):
         return compare([(name, got.detach(), wanted.detach()) for (name, got), wanted in pairs])
 
     require(DEEPSPEED)
-    if not release_is(">=0.18.5"):
-        pytest.skip("earlier engines do not follow such a pass to its end")
     return max(on_ranks(DEEPSPEED, work, 2, plugin))
 
 
@@ -72,5 +70,7 @@ def test_ranks_may_take_different_routes_through_both(config, calls):
 
 
 def test_ranks_that_agree_keep_every_bit():
+    if not release_is(">=0.18.3"):
+        pytest.skip("stock crashes")
     stock, patched = (compared(CONFIGS["zero2"], (0, 1), every_branch, plugin) for plugin in (STOCK, PATCHED))
     assert stock.error < 1e-4 and patched.digest == stock.digest

@@ -20,10 +20,10 @@ PATCH = Patch(
     fault="AutoTP does not sum the gradient of a replicated weight inside a sharded block, such as Qwen3's q_norm",
     affected=">=0.16.4",
     silent=True,
-    changes_numbers="a replicated weight inside a sharded block now gets the gradient of all shards, not of one",
+    changes_numbers="what is replicated inside a sharded block now gets the gradient of all shards, not of one",
     configs=({"autotp": (True,)},),
-    only_if="a weight such as a per-head norm lies between sharded layers; from 0.19.6, only if no tp_plan names it",
-    protocol=1,
+    only_if="a per-head norm, or a key that all heads share, lies between sharded layers, and no tp_plan names it",
+    protocol=2,
     probe=_probe,
     handlers=(Handler(INIT, lazy_module(f"{__name__}.blocks").watch_blocks),),
 )

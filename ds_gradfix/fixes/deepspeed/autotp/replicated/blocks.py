@@ -1,7 +1,8 @@
-"""Watch the blocks that hold replicated weights, and hang a sum on those weights that need one."""
+"""Watch the sharded blocks, and hang a sum on each replicated weight or tensor that one of them uses."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Iterator
 
 import torch
@@ -9,7 +10,6 @@ import torch.distributed as dist
 from deepspeed.module_inject import layers
 from torch import nn
 
-from ..... import log
 from .....registry import Field, Original
 from .....views.engine import Engine
 from ...engine.lifetime import HANDSHAKE
@@ -55,10 +55,9 @@ class _Hooks:
     def __init__(self, module: nn.Module) -> None:
         self.handles: list[Any] = []
         self.summed: set[int] = set()
-        for name, block, row in _blocks(module):
+        for block, row in _blocks(module):
             replicated = [param for param in block.parameters() if not getattr(param, "tensor_model_parallel", False)]
-            if replicated:
-                self.handles.append(row.register_forward_pre_hook(_Look(self, name, replicated)))
+            self.handles.append(row.register_forward_pre_hook(_Look(self, replicated)))
 
     def remove(self) -> None:
         for handle in self.handles:
@@ -66,31 +65,40 @@ class _Hooks:
 
 
 class _Look:
-    """A hook before a row-parallel layer. It reads the graph once, and again if other weights become trainable."""
+    """A hook before a row-parallel layer.
 
-    def __init__(self, hooks: _Hooks, name: str, replicated: list[nn.Parameter]) -> None:
-        self._hooks, self._name, self._unread = hooks, name, replicated
+    It reads the graph once, and again if other weights become trainable. A leak is in each pass's own graph, so a
+    block that has one is read every time.
+    """
+
+    def __init__(self, hooks: _Hooks, replicated: list[nn.Parameter]) -> None:
+        self._hooks, self._unread = hooks, replicated
+        self._is_new = True
+        self._sums_of_leaks: list[_Sum] = []
 
     def __call__(self, row: Any, inputs: tuple[Any, ...]) -> None:
-        if _is_compiling() or not self._unread or not inputs or inputs[0].grad_fn is None:
+        if _is_compiling() or not (self._unread or self._is_new or self._sums_of_leaks):
             return
         trainable = {id(param) for param in self._unread if param.requires_grad}
-        if not trainable:
+        if not inputs or inputs[0].grad_fn is None or not (trainable or self._is_new or self._sums_of_leaks):
             return
-        self._unread = [param for param in self._unread if not param.requires_grad]
+        self._unread, self._is_new = [param for param in self._unread if not param.requires_grad], False
         region = region_before(inputs[0])
         for param in region.inside:
             if id(param) in trainable - self._hooks.summed:
                 self._hooks.summed.add(id(param))
                 self._hooks.handles.append(param.register_hook(_Sum(row.mp_group)))
-        if region.leaks and log.is_first_to_say(f"{PATCH.id}/leak"):
-            log.say(
-                f"in {self._name}, a replicated path bypasses the column-parallel layers, as a shared key does. AutoTP "
-                "does not sum its gradient, so earlier layers get wrong gradients. Train this model without AutoTP."
-            )
+        self._sums_of_leaks += [_Sum(row.mp_group) for _ in region.leaks[len(self._sums_of_leaks) :]]
+        for (node, place), total in zip(region.leaks, self._sums_of_leaks):
+            node.register_hook(functools.partial(_sum_input, total, place))
 
 
-def _blocks(root: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+def _sum_input(total: _Sum, place: int, of_inputs: tuple[Any, ...], of_outputs: Any) -> tuple[Any, ...] | None:
+    summed = total(of_inputs[place])
+    return None if summed is None else (*of_inputs[:place], summed, *of_inputs[place + 1 :])
+
+
+def _blocks(root: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     """Each row-parallel layer with the smallest module that also holds a column-parallel one."""
     modules = dict(root.named_modules())
     for name, row in modules.items():
@@ -98,7 +106,7 @@ def _blocks(root: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
         while name and is_split and type(row).__name__ not in _CUT_THEIR_INPUT:
             name = name.rpartition(".")[0]
             if any(isinstance(module, _COLUMNS) for module in modules[name].modules()):
-                yield name or "the model", modules[name], row
+                yield modules[name], row
                 break
 
 

@@ -134,7 +134,7 @@ def note_clear(original: Original, optimizer: Stage3, *args: Any, **kwargs: Any)
     return original(optimizer, *args, **kwargs)
 
 
-def discard_together(engine: Engine) -> None:
+def discard_together(engine: Engine, params: object) -> None:
     """Wait for the peers, which may still be sending the pass that is dropped."""
     optimizer = cast(Stage3, engine.optimizer)
     if (team := _team_of(optimizer)) is not None:

@@ -39,7 +39,7 @@ PATCH = Patch(
     requires=("zero-stage3-sums", "engine-direct-backward"),
     configs=({"zero_stage": (3,)},),
     only_if="a leaf module returns a dict, is never called, or has no positional input that needs a gradient",
-    protocol=1,
+    protocol=2,
     probe=_probe,
     handlers=(
         Handler(seams.INIT, _handlers.follow_leaves),

@@ -12,9 +12,15 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from .....containers import found_in, replaced
 from .....views.stage3 import Stage3, reduce_buckets_holding
+from .....views.zero import replicas_of
 from ..outputs import entries_in
 from . import PATCH
+
+
+def _in_a_graph(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
 
 
 class Leaf:
@@ -32,10 +38,13 @@ class Leaf:
         }
         for key, hook in self._stock_hooks.items():
             module._backward_hooks[key] = functools.partial(self._unless_too_early, hook)
-        self._handle = module.register_forward_hook(self._after_forward)
+        self._handles = [module.register_forward_hook(self._after_forward)]
+        if replicas_of(optimizer) > 1:  # ahead of DeepSpeed's hooks, which skip an output that needs no gradient
+            self._handles.append(module.register_forward_hook(self._keep_in_step, prepend=True))
 
     def close(self) -> None:
-        self._handle.remove()
+        for handle in self._handles:
+            handle.remove()
         for key in self._stock_hooks.keys() & self._module._backward_hooks.keys():
             self._module._backward_hooks[key] = self._stock_hooks[key]
         self._optimizer = lambda: None
@@ -47,6 +56,15 @@ class Leaf:
             self.awaits_reduction = False
         else:
             self._stock_would_crash = True
+
+    def _keep_in_step(self, module: torch.nn.Module, inputs: Sequence[Any], output: Any) -> Any:
+        """This rank's route may have met only frozen weights, and its peers will enter the leaf in backward."""
+        if not torch.is_grad_enabled() or any(each.requires_grad for each in found_in(output, torch.Tensor)):
+            return None
+        if not any(param.requires_grad for param in self.params):
+            return None
+        PATCH.acted()
+        return replaced(output, torch.Tensor, _in_a_graph)
 
     def _after_forward(self, module: torch.nn.Module, inputs: Sequence[Any], output: Any) -> None:
         if not torch.is_grad_enabled():

@@ -88,7 +88,7 @@ def wind_up(engine: Engine, following: Next) -> None:
         wrapper.finish_pass()
     if (unfinished := step.take(Left.UNFINISHED)) is None:
         return
-    cleared, doubtful = unfinished.clears.clears_among(wrapper.parameters())
+    cleared, doubtful = unfinished.clears.clears_among(wrapper.parameters)
     moved = {param: doubtful[param] for param in wrapper.moved_by_unfinished_pass(doubtful)}
     if moved and (cleared or following is Next.PASS):
         PATCH.acted()

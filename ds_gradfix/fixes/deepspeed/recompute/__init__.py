@@ -1,0 +1,1 @@
+"""Patches for DeepSpeed's own activation checkpointing."""

@@ -1,0 +1,1 @@
+"""Patches for the schedulers of learning rates."""
