@@ -61,7 +61,8 @@ def _follow_engines_config(parsed: Any) -> None:
     if not flag and (flag := _flag_from_accelerate(is_loaded)):
         parsed._param_dict = {**config, **flag}
     if is_loaded or flag:
-        load("ds_gradfix.activation").follow_flag(flag)
+        steps = getattr(parsed, "gradient_accumulation_steps", "auto")  # which may come from the batch sizes
+        load("ds_gradfix.activation").follow_flag(flag, {**config, "gradient_accumulation_steps": steps})
 
 
 def _follow_trainers_config(parsed: Any) -> None:

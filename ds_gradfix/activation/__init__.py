@@ -66,13 +66,13 @@ def select_by_flag(flag: Mapping[str, Any]) -> settings.Settings | None:
     return wanted
 
 
-def follow_flag(flag: Mapping[str, Any]) -> None:
+def follow_flag(flag: Mapping[str, Any], config: Mapping[str, Any] | None = None) -> None:
     """Called for each config that DeepSpeed parses."""
     if settings.forced_off():
         return
     wanted = select_by_flag(flag)
     CHECKS.watch(is_asked_for=wanted is not None and bool(wanted.audit or wanted.check))
-    _announcer.note_use(DEEPSPEED)
+    _announcer.note_use(DEEPSPEED, config)
 
 
 def _select(selection: Selection) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Mapping
 
 from .. import log
+from ..errors import SettingsError
 from ..registry import Edits, Framework, Original, Registry, State, Target
 
 
@@ -28,7 +29,7 @@ class Announcer:
             elif framework not in self._watches:
                 self._watch(framework)
 
-    def note_use(self, framework: Framework) -> None:
+    def note_use(self, framework: Framework, config: Mapping[str, Any] | None = None) -> None:
         if self._registry.selection.off_because or framework in self._in_use:
             return
         self._in_use.append(framework)
@@ -42,10 +43,23 @@ class Announcer:
         if untested := why_untested(framework, version):
             release += f", which is untested ({untested})"
         ending = "One that changes this job's results will say so."
+        if config is not None and (needed := self._needed_by(config, framework, version)):
+            ending = f"This config needs {', '.join(needed)}. {ending}"
         if is_too_old(framework, version):
             ending = "Its faults may remain: a patch is applied there only if you list it under enable."
         self._say(f"applied: {count} of {len(rows)} patches for {release}. {ending}")
         self._say_what_is_off(framework)
+
+    def _needed_by(self, config: Mapping[str, Any], framework: Framework, version: str | None) -> list[str]:
+        from .facts import certainly_applies, facts_of
+
+        try:
+            facts = facts_of(config, version)
+        except SettingsError:  # DeepSpeed has accepted the config, and that is what counts
+            return []
+        decisions = self._registry.decisions(framework)
+        applied = (patch for patch in self._registry.patches(framework) if decisions[patch.id].state is State.APPLIED)
+        return [patch.id for patch in applied if patch.mends and certainly_applies(patch, version, facts)]
 
     def _watch(self, framework: Framework) -> None:
         edits = self._watches[framework] = Edits()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import AbstractSet, Any, Callable, Dict, Mapping, Sequence
+from typing import AbstractSet, Any, Callable, Dict, Mapping, Protocol, Sequence
 
 from ..errors import SettingsError
-from ..registry.releases import may_hold
+from ..registry.releases import may_hold, release_of
 
 # The values that each fact may have: several where the config says "auto". A fact that is missing may have any.
 Facts = Dict[str, AbstractSet[object]]
@@ -76,13 +76,15 @@ def _precision(config: Mapping[str, Any]) -> AbstractSet[object]:
     return certain or {"fp32", *(name for name, flag in flags.items() if True in flag)}
 
 
-def _accumulation(config: Mapping[str, Any]) -> AbstractSet[object]:
+def _accumulates(config: Mapping[str, Any], more_than: int) -> AbstractSet[object]:
     steps = _number(config, "gradient_accumulation_steps", None)
     if steps is not None:
-        return _test(steps, lambda count: count > 1)
+        return _test(steps, lambda count: count > more_than)
     # DeepSpeed then derives it from the two batch sizes and the number of ranks, which no config holds.
     total, micro = _number(config, "train_batch_size", None), _number(config, "train_micro_batch_size_per_gpu", None)
-    return {False} if total is None or micro is None or (total == micro and total is not _AUTO) else EITHER
+    if total is None or micro is None:
+        return {False}
+    return EITHER if _AUTO in (total, micro) or total > more_than * micro else {False}
 
 
 def _dtype(name: str) -> str:
@@ -158,7 +160,8 @@ def facts_of(config: Mapping[str, Any], deepspeed_version: str | None) -> Facts:
     return {
         **_zero(config),
         "precision": _precision(config),
-        "accumulation": _accumulation(config),
+        "accumulation": _accumulates(config, more_than=1),
+        "middle_micro_batches": _accumulates(config, more_than=2),
         "fp32_sums": _test(sums, lambda name: name.lower() in ("fp32", "float32", "float", "torch.float32")),
         "clipping": _test(_number(config, "gradient_clipping", default_clipping), lambda norm: norm > 0),
         "dynamic_loss_scale": _test(_number(config, "fp16.loss_scale", 0), lambda scale: scale == 0),
@@ -173,5 +176,19 @@ def may_expose(facts: Facts, configs: Configs) -> bool:
     )
 
 
-def must_expose(facts: Facts, configs: Configs) -> bool:
-    return any(all(name in facts and facts[name] <= set(values) for name, values in needs.items()) for needs in configs)
+class Fault(Protocol):
+    @property
+    def affected(self) -> str: ...
+    @property
+    def configs(self) -> Configs: ...
+    @property
+    def only_if(self) -> str: ...
+
+
+def certainly_applies(fault: Fault, version: str | None, facts: Facts) -> bool:
+    """Whether the release and the settings are enough, whatever the model and the script."""
+    if fault.only_if or release_of(version) is None or not may_hold(fault.affected, version):
+        return False
+    return any(
+        all(name in facts and facts[name] <= set(values) for name, values in needs.items()) for needs in fault.configs
+    )

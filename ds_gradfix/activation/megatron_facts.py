@@ -129,6 +129,11 @@ def _of_the_model(given: Any) -> Facts:
     }
 
 
+def has_megatrons_options(arguments: Sequence[str]) -> bool:
+    own = {*_SIZES, *_SWITCHES, *_WORDS} - {"--optimizer"}  # which many scripts have
+    return any(argument.partition("=")[0] in own for argument in arguments)
+
+
 def facts_of_arguments(arguments: Sequence[str]) -> Facts:
     """Ignores what it does not know, such as a launcher and a script. Raises `SettingsError` for a bad value."""
     given = _parse(arguments)

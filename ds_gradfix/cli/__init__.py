@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import signal
 import sys
 from typing import Sequence
 
@@ -21,7 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     options = parser.parse_args(arguments)
     try:
-        return int(COMMANDS[options.name].main(options))
+        code = int(COMMANDS[options.name].main(options))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # the reader has had enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 128 + signal.SIGPIPE
     except GradfixError as error:
         print(f"ds-gradfix: {error}", file=sys.stderr)
         return 2

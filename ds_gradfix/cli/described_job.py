@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
+from ..activation.megatron_facts import has_megatrons_options
 from ..errors import SettingsError
 from ..fixes import DEEPSPEED, FRAMEWORKS, MEGATRON, TORCH, TRAINERS
 from ..registry import Framework
-
-_WITH_DEEPSPEED = (TORCH, DEEPSPEED, *TRAINERS)
-_CONFIG_OPTIONS = ("--deepspeed_config", "--deepspeed-config", "--deepspeed", "--config_file", "--config-file")
+from . import job_config
+from .config_file import YAML_SUFFIXES
+from .job_config import JobConfig
 
 
 class DescribedJob(NamedTuple):
-    frameworks: tuple[Framework, ...] = FRAMEWORKS
-    config: Path | None = None
+    named: tuple[Framework, ...] = ()  # DeepSpeed, Megatron or both; none if the user gave no job
+    config: JobConfig | None = None
     script: Path | None = None
     megatron_arguments: tuple[str, ...] | None = None
+
+    @property
+    def frameworks(self) -> tuple[Framework, ...]:
+        return (TORCH, *self.named, *(() if MEGATRON in self.named else TRAINERS)) if self.named else FRAMEWORKS
 
 
 def described_by(words: Sequence[str]) -> DescribedJob:
@@ -27,21 +33,49 @@ def described_by(words: Sequence[str]) -> DescribedJob:
         return DescribedJob()
     at = next((index for index, word in enumerate(words) if word.endswith(".py") and not word.startswith("-")), None)
     if at is None and not words[0].startswith("--"):
-        if len(words) > 1:
-            raise SettingsError("doctor takes one config, or after -- a .py script and its arguments")
-        return DescribedJob(_WITH_DEEPSPEED, Path(words[0]))
-    script, arguments = (None, words) if at is None else (Path(words[at]), words[at + 1 :])
+        if len(words) == 1:
+            return DescribedJob((DEEPSPEED,), job_config.in_file(Path(words[0]), {}))
+        if words[0].lower().endswith((".json", *YAML_SUFFIXES)):
+            raise SettingsError("doctor takes one config, or after -- a command")
+    script, arguments = (None, tuple(words)) if at is None else (Path(words[at]), tuple(words[at + 1 :]))
     if script is not None and not os.path.isfile(script):
         raise SettingsError(f"{script}: no such script; run doctor in the folder that the job starts in")
-    config = _config_named_in(words)
-    if config is None:
-        return DescribedJob((TORCH, MEGATRON), None, script, tuple(arguments))
-    if any(word.startswith("--micro-batch-size") for word in arguments):  # Megatron-DeepSpeed
-        return DescribedJob((TORCH, DEEPSPEED, MEGATRON), config, script, tuple(arguments))
-    return DescribedJob(_WITH_DEEPSPEED, config, script)
+    if script is not None and script.name == "deepy.py":
+        return DescribedJob((DEEPSPEED,), job_config.of_neox(_neox_files(arguments)), script)
+    options = _options_in(words)
+    config = job_config.named_by(options)
+    if config is not None or "deepspeed" in options:
+        if "micro-batch-size" in options:  # Megatron-DeepSpeed
+            return DescribedJob((DEEPSPEED, MEGATRON), config, script, arguments)
+    elif words[0].startswith("--") or _is_megatrons(script) or (script and has_megatrons_options(arguments)):
+        return DescribedJob((MEGATRON,), None, script, arguments)
+    files = [Path(word) for word in arguments if word.lower().endswith(YAML_SUFFIXES) and "=" not in word]
+    return DescribedJob((DEEPSPEED,), config or job_config.among(files, options), script)
 
 
-def _config_named_in(words: Sequence[str]) -> Path | None:
-    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    values = {option: value for option, value in zip(parts, parts[1:]) if not value.startswith("-")}
-    return next((Path(values[option]) for option in _CONFIG_OPTIONS if option in values), None)
+def _is_megatrons(script: Path | None) -> bool:
+    return script is not None and (script.name.startswith("pretrain_") or (script.parent / "megatron").is_dir())
+
+
+def _options_in(words: Sequence[str]) -> dict[str, Any]:
+    """From `--name value`, `--name=value` and `name=value`. An option without a value is True."""
+    options: dict[str, Any] = {}
+    for word, following in zip(words, [*words[1:], "-"]):
+        name, equals, value = word.lstrip("-").partition("=")
+        if equals:
+            options[name] = value
+        elif word.startswith("--"):
+            options[name] = True if following.startswith("-") else following
+    return options
+
+
+def _neox_files(arguments: Sequence[str]) -> list[Path]:
+    """gpt-neox's launcher takes a script and then its files, whose folder and `.yml` may be left out."""
+    parser = argparse.ArgumentParser(prog="deepy.py", add_help=False, allow_abbrev=False)
+    parser.add_argument("script")
+    parser.add_argument("--conf_dir", "-d", default="")
+    parser.add_argument("files", nargs="+")
+    for name in ("--hostfile", "-H", "--wandb_group", "--wandb_run_name", "--wandb_team", "--autotuning"):
+        parser.add_argument(name)
+    given = parser.parse_known_args(arguments)[0]
+    return [Path(given.conf_dir, name if name.endswith((".yml", ".json")) else f"{name}.yml") for name in given.files]

@@ -10,19 +10,19 @@ from _ds_gradfix_boot.config_watch import flag_in
 
 from .. import activation
 from ..activation import settings
-from ..activation.facts import Configs, Facts, facts_of, may_expose, must_expose
+from ..activation.facts import Facts, certainly_applies, facts_of, may_expose
 from ..activation.megatron_facts import facts_of_arguments
 from ..errors import SettingsError
 from ..fixes import DEEPSPEED, MEGATRON
 from ..registry import Framework, Patch, Selection, State
 from ..registry.plan import plan
 from ..registry.recognise import Code, Recognition
-from ..registry.releases import installed_version, is_past, is_too_old, may_hold, release_of, why_untested
+from ..registry.releases import installed_version, is_past, is_too_old, may_hold, why_untested
 from ..variables import switch
-from .config_file import read_config
 from .described_job import DescribedJob
 from .megatron_source import megatron_for
 from .run import SITE_HOOK
+from .unmet import unmet_in_arguments, unmet_in_config
 from .unpatched import UNPATCHED
 
 Entry = Dict[str, Any]
@@ -40,15 +40,10 @@ class _Evidence(NamedTuple):
         others_fit = all(may_hold(releases, self.versions[other]) for other, releases in patch.only_with)
         return bool(version) and others_fit and (is_early or may_hold(patch.affected, version))
 
-    def is_certain(self, framework: Framework, affected: str, configs: Configs, only_if: str) -> bool:
-        version = self.versions[framework]
-        is_in_range = release_of(version) is not None and may_hold(affected, version)
-        return is_in_range and not only_if and must_expose(self.facts[framework], configs)
-
 
 def diagnose(job: DescribedJob) -> Entry:
     versions = {framework: installed_version(framework) for framework in activation.REGISTRY.frameworks}
-    config_facts, flag, is_accelerate = _read(job, versions[DEEPSPEED])
+    config_facts, flag = _read(job, versions[DEEPSPEED])
     facts = dict.fromkeys(versions, config_facts)
     facts[MEGATRON], megatron = {}, None
     if job.megatron_arguments is not None:
@@ -59,47 +54,63 @@ def diagnose(job: DescribedJob) -> Entry:
     plugin = _plugin(flag, selection)
     faults = [fault for framework in versions for fault in _faults(job, framework, evidence, selection, plugin["on"])]
     unpatched = _unpatched(job, evidence)
-    needed = [*([DEEPSPEED] if job.config else []), *([MEGATRON] if job.megatron_arguments is not None else [])]
-    missing = [framework.name for framework in needed if not versions[framework]]
+    missing = [framework.name for framework in job.named if not versions[framework]]
     is_exposed = any(fault["for_this_job"] and not (fault["covered"] or fault["opt_in"]) for fault in faults)
-    cannot_judge = bool(missing) and len(missing) == len(needed)
     untested = {
         framework.name: reason
-        for framework in needed or (DEEPSPEED, MEGATRON)
+        for framework in job.named or (DEEPSPEED, MEGATRON)
         if versions[framework] and (reason := why_untested(framework, versions[framework]))
     }
+    cannot_tell = _why_it_cannot_tell(job, missing, untested)
     return {
         "installed": {framework.name: version for framework, version in versions.items() if version},
-        "config": job.config and str(job.config),
+        "config": job.config and str(job.config.path),
         "faults": sorted(faults, key=_by_weight),
         "flag": {"in_config": flag and flag.enabled, "can_fire": not _flag_obstacle(), "reason": _flag_obstacle()},
-        "covered": not (is_exposed or cannot_judge or untested or any(fault["certain"] for fault in unpatched)),
+        "covered": not (is_exposed or cannot_tell or any(fault["certain"] for fault in unpatched)),
+        "cannot_tell": cannot_tell,
         "untested": untested,
         "plugin": plugin,
         "unpatched": sorted(unpatched, key=_by_weight),
         "job": {
             "frameworks": [framework.name for framework in job.frameworks if versions[framework]],
-            "named": [framework.name for framework in needed],
+            "named": [framework.name for framework in job.named],
             "missing": missing,
-            "accelerate": is_accelerate,
+            "accelerate": bool(job.config and job.config.is_accelerate),
+            "flag_file": job.config and job.config.flag_file and str(job.config.flag_file),
             "megatron": megatron and str(megatron.folder),
         },
     }
+
+
+def _why_it_cannot_tell(job: DescribedJob, missing: list[str], untested: Mapping[str, str]) -> list[str]:
+    if missing and len(missing) == len(job.named):
+        return [f"this environment has no {' or '.join(missing)} for the job to import"]
+    arguments = job.megatron_arguments or ()
+    unmet = [*(unmet_in_config(job.config.values) if job.config else ()), *unmet_in_arguments(arguments)]
+    reasons = {
+        "the command names no DeepSpeed config, and doctor cannot see one that is built in code": (
+            DEEPSPEED in job.named and job.config is None
+        ),
+        "doctor does not read the file of --yaml-cfg": any(word.startswith("--yaml-cfg") for word in arguments),
+        f"an untested {' and '.join(untested)} may have faults that no patch knows": untested,
+        f"the job uses {' and '.join(unmet)}, which no test of the plugin has run": unmet,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
 
 
 def _by_weight(fault: Entry) -> tuple[bool, bool]:
     return not fault["silent"], not fault["certain"]
 
 
-def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, settings.Settings | None, bool]:
+def _read(job: DescribedJob, deepspeed_version: str | None) -> tuple[Facts, settings.Settings | None]:
     if job.config is None:
-        return {}, None, False
-    config, is_accelerate = read_config(job.config)
+        return {}, None
     try:
-        wanted = settings.from_flag(flag_in(config), activation.known_ids)
-        return facts_of(config, deepspeed_version), wanted, is_accelerate
+        wanted = settings.from_flag(flag_in(job.config.values), activation.known_ids)
+        return facts_of(job.config.values, deepspeed_version), wanted
     except SettingsError as error:
-        raise SettingsError(f"{job.config}: {error}") from None
+        raise SettingsError(f"{job.config.path}: {error}") from None
 
 
 def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection: Selection, on: bool) -> list[Entry]:
@@ -113,7 +124,7 @@ def _faults(job: DescribedJob, framework: Framework, found: _Evidence, selection
             "patch": patch.id,
             "framework": framework.name,
             "silent": patch.silent,
-            "certain": found.is_certain(framework, patch.affected, patch.configs, patch.only_if),
+            "certain": certainly_applies(patch, found.versions[framework], found.facts[framework]),
             "effect": patch.fault,
             "only_if": patch.only_if or None,
             "fixed_in": patch.fixed_in or None,
@@ -135,7 +146,7 @@ def _unpatched(job: DescribedJob, found: _Evidence) -> list[Entry]:
         {
             "framework": known.framework.name,
             "silent": known.silent,
-            "certain": found.is_certain(known.framework, known.affected, known.configs, known.only_if),
+            "certain": certainly_applies(known, found.versions[known.framework], found.facts[known.framework]),
             "effect": known.fault,
             "only_if": known.only_if or None,
             "way_out": known.way_out,

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "job",
         nargs="*",
         metavar="CONFIG | -- COMMAND",
-        help="a DeepSpeed config or an accelerate YAML file; or, after --, Megatron-LM's script and its arguments",
+        help="a DeepSpeed config, or a file of accelerate, a trainer or gpt-neox; or, after --, the job's command",
     )
     parser.add_argument("--all", action="store_true", help="describe every fault that may apply")
     parser.add_argument("--require-covered", action="store_true", help="exit 0 if all that applies is covered, for CI")

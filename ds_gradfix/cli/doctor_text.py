@@ -18,7 +18,7 @@ def as_text(report: Entry, everything: bool) -> str:
     known = [*report["unpatched"], *(fault for fault in faults if not fault["opt_in"])]
     certain = sorted((fault for fault in known if fault["certain"]), key=lambda fault: bool(fault.get("covered")))
     possible = [fault for fault in known if not fault["certain"]]
-    head = [_verdict(report, certain, possible), *_installed(report), ""]
+    head = [*paragraph(_verdict(report, certain, possible), max_lines=3), *_installed(report), ""]
     tail = [*_set_up(report), "To test the job itself, whatever the fault: ds-gradfix check -- YOUR COMMAND"]
     if everything:
         possible.sort(key=lambda fault: "patch" not in fault)
@@ -31,17 +31,21 @@ def as_text(report: Entry, everything: bool) -> str:
 
 
 def _verdict(report: Entry, certain: Sequence[Entry], possible: Sequence[Entry]) -> str:
-    job = report["job"]
-    if job["missing"] and job["missing"] == job["named"]:
-        return f"CANNOT TELL: this environment has no {' or '.join(job['missing'])} for the job to import."
+    """`certain` has the faults that are not covered first."""
+    unknown = "; ".join(report["cannot_tell"])
+    if unknown and all(fault.get("covered") for fault in certain):
+        return f"CANNOT TELL: {unknown}."
+    return _known(report, certain, possible) + (f" Besides, {unknown}." if unknown else "")
+
+
+def _known(report: Entry, certain: Sequence[Entry], possible: Sequence[Entry]) -> str:
     patchable = [fault for fault in possible if "patch" in fault]
-    if report["untested"] and all(fault.get("covered") for fault in (*certain, *patchable)):
-        return f"CANNOT TELL: an untested {' and '.join(report['untested'])} may have faults that no patch knows."
     if not (certain or patchable):
         return "COVERED: no fault that has a patch applies." if possible else "COVERED: no known fault applies."
     if certain:
-        found = f"{counted(len(certain), 'known fault')} {'applies' if len(certain) == 1 else 'apply'}"
-        found += f" and {len(patchable)} more may" if patchable else ""
+        found = certain[0].get("patch", "a fault with no patch")
+        found += " applies" if len(certain) == 1 else f" and {counted(len(certain) - 1, 'other fault')} apply"
+        found += f", and {len(patchable)} more may" if patchable else ""
     else:
         found = f"{counted(len(patchable), 'known fault')} may apply"
     if report["covered"]:
@@ -58,14 +62,14 @@ def _installed(report: Entry) -> list[str]:
     text = f"Installed: {', '.join(releases) or 'none of the supported frameworks'}."
     text += "".join(f" This {name} is untested: {reason}." for name, reason in report["untested"].items())
     if job["named"] == [MEGATRON.name]:
-        text += " The arguments were read as Megatron-LM's."
+        text += " The arguments were read as Megatron-LM's. Transformer Engine's layers are not judged."
     if job["megatron"]:
         lack = ", which has no megatron.core" if MEGATRON.name in job["missing"] else ""
         text += f" The job imports {job['megatron']}{lack}."
-    if DEEPSPEED.name in job["missing"]:
+    if DEEPSPEED.name in job["missing"] and report["config"]:
         text += " Without DeepSpeed, the config was checked only for errors."
     if not job["named"] and releases:
-        text += " To narrow this down, name your DeepSpeed config, or put Megatron-LM's command after --."
+        text += " To narrow this down, name your config, or put the job's command after --."
     return paragraph(text, max_lines=3)
 
 
@@ -125,7 +129,7 @@ def _optional(faults: Sequence[Entry]) -> list[str]:
 
 
 def _set_up(report: Entry) -> list[str]:
-    plugin, flag, config = report["plugin"], report["flag"], report["config"]
+    plugin, flag, config = report["plugin"], report["flag"], report["job"]["flag_file"]
     if flag["reason"]:
         way_in = "The config flag" if config or not report["job"]["named"] else "The plugin"
         return paragraph(f"{way_in} cannot fire here: {flag['reason']}.", max_lines=2)
@@ -136,4 +140,5 @@ def _set_up(report: Entry) -> list[str]:
     if config is None:
         return ['The config flag can fire here. Add "gradfix": true to your DeepSpeed config, or set DS_GRADFIX=1.']
     flag_text = "`gradfix: true` under deepspeed_config" if report["job"]["accelerate"] else '"gradfix": true'
-    return [f"To turn the plugin on, add {flag_text} in this file, or set DS_GRADFIX=1."]
+    where = "this file" if config == report["config"] else config
+    return paragraph(f"To turn the plugin on, add {flag_text} in {where}, or set DS_GRADFIX=1.", max_lines=2)

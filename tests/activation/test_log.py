@@ -50,11 +50,19 @@ def test_each_needed_patch_that_is_off_gets_a_line(toy, caplog):
     assert "times-ten is NOT applied (disabled: needs plus-one" in knock_on
 
 
+@pytest.mark.parametrize(("stage", "named"), [(2, "This config needs times-ten. "), (3, ""), ("auto", ""), ([], "")])
+def test_the_first_line_names_the_faults_that_are_certain(toy, caplog, stage, named):
+    registry = registry_of(patch(only_if="it rains"), times_ten(configs=({"zero_stage": (2,)},)))
+    Announcer(registry).note_use(*registry.frameworks, {"zero_optimization": {"stage": stage}})
+    assert caplog.messages[0].endswith(f"toy 1.5. {named}One that changes this job's results will say so.")
+
+
 def test_a_mended_job_names_the_patch_and_the_size_once():
     require(DEEPSPEED)
     if state_of("engine-fp16-loss-scale").state is not ds_gradfix.State.APPLIED:
         pytest.skip("this release applies the loss scale")
     (first, report), (second, _) = on_ranks(DEEPSPEED, logged(lambda device: train(device, STATIC_SCALE)), 2)
+    assert "This config needs engine-fp16-loss-scale" in first[0]
     said = [line for line in first if "applied: " not in line]
     assert said == ["[ds_gradfix] engine-fp16-loss-scale changes results: gradients were 128 times too small"]
     assert (report, second) == ({"engine-fp16-loss-scale": 12}, [])

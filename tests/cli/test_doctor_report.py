@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from ds_gradfix.cli.unpatched import Unpatched
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry import Patch
 
+OTHERS = {"torch": "2.13.0", "megatron-core": "0.16.1", "lightning": "2.6.6"}
 ZERO3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": "auto"}, "gradient_accumulation_steps": "auto"}
 ZERO2 = {"zero_optimization": {"stage": 2}, "gradient_accumulation_steps": 4}
 
@@ -23,8 +25,8 @@ def doctor(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("DS_GRADFIX", raising=False)
     monkeypatch.chdir(tmp_path)
 
-    def run(config, *arguments, version="0.18.2", name="config.json"):
-        versions = {"deepspeed": version, "torch": "2.13.0", "megatron-core": "0.16.1", "lightning": "2.6.6"}
+    def run(config, *arguments, version="0.18.2", name="config.json", others=OTHERS):
+        versions = {"deepspeed": version, **others}
         monkeypatch.setattr(diagnosis, "installed_version", lambda framework: versions.get(framework.name))
         if config is not None:
             (tmp_path / name).write_text(json.dumps(config))
@@ -199,3 +201,9 @@ def test_an_untested_release_is_never_covered(doctor, version, bound):
     assert not text.startswith("COVERED") and f"untested: the {bound} that has been tested" in " ".join(text.split())
     report = json.loads(doctor(covered_config, "--json", version=version)[1])
     assert not report["covered"] and list(report["untested"]) == ["deepspeed"]
+
+
+def test_the_manuals_sample_is_what_it_prints(doctor):
+    manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    _, text = doctor({**ZERO2, "gradfix": True}, version="0.18.2", others={"torch": "2.13.0"})
+    assert f"```text\n{text}```" in manual

@@ -47,8 +47,7 @@ PATCH = Patch(
     fault="ZeRO-2 with optimizer offload keeps only the first and last micro-batch of each step",
     affected=">=0.15.2,<0.19.0",
     silent=True,
-    configs=({"zero_stage": (2,), "offload": (True,), "accumulation": (True,)},),
-    only_if="gradient_accumulation_steps is 3 or more",
+    configs=({"zero_stage": (2,), "offload": (True,), "middle_micro_batches": (True,)},),
     probe=_probe,
     handlers=(Handler(seams.ADD_ON_HOST, _add_then_store, concerns=offloads),),
 )
