@@ -21,7 +21,7 @@ INTRODUCTION = """\
 A **silent** fault gives wrong weights and no error. **Stock** is the framework without the plugin. To find a
 patch by what went wrong, see [error messages](#error-messages).
 [The seams](#seams) show every upstream function that is wrapped, and [the events](#events) who listens to a pass.
-[Supported releases](../docs/support.md) shows where each patch has been run.
+[Supported releases](../docs/support.md) shows where each patch has been run. [None has run on a GPU](../docs/gpus.md).
 """
 SEAMS = """\
 ## Seams

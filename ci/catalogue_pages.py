@@ -81,7 +81,7 @@ def _what_has_run(framework: Framework, patch: Patch, fixtures: list[Fixture]) -
         where = "on [the emulated device](../docs/emulator.md)"
     elif framework is MEGATRON:
         where += " and [stand-ins for CUDA](../docs/megatron.md)"
-    return f"{f'[{shown_on}](../docs/support.md)' if shown_on else 'The tests'}, {where}. Not on a GPU."
+    return f"{f'[{shown_on}](../docs/support.md)' if shown_on else 'The tests'}, {where}"
 
 
 def _retirement(framework: Framework, patch: Patch) -> str:

@@ -1,6 +1,8 @@
 """The log says only what happened."""
 
 import logging
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
@@ -57,12 +59,27 @@ def test_the_first_line_names_the_faults_that_are_certain(toy, caplog, stage, na
     assert caplog.messages[0].endswith(f"toy 1.5. {named}One that changes this job's results will say so.")
 
 
+def test_a_real_config_is_judged_with_the_accumulation_that_deepspeed_derives():
+    require(DEEPSPEED)
+    if state_of("zero-fp32-sums").state is not ds_gradfix.State.APPLIED:
+        pytest.skip("this release sums in fp32")
+    config = {
+        "train_batch_size": 4,
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": {"stage": 2},
+        "bf16": {"enabled": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+    }
+    script = f"import ds_gradfix, deepspeed; deepspeed.DeepSpeedConfig({config})"
+    log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True).stderr
+    assert "This config needs " in log and "zero-fp32-sums" in log
+
+
 def test_a_mended_job_names_the_patch_and_the_size_once():
     require(DEEPSPEED)
     if state_of("engine-fp16-loss-scale").state is not ds_gradfix.State.APPLIED:
         pytest.skip("this release applies the loss scale")
     (first, report), (second, _) = on_ranks(DEEPSPEED, logged(lambda device: train(device, STATIC_SCALE)), 2)
-    assert "This config needs engine-fp16-loss-scale" in first[0]
     said = [line for line in first if "applied: " not in line]
     assert said == ["[ds_gradfix] engine-fp16-loss-scale changes results: gradients were 128 times too small"]
     assert (report, second) == ({"engine-fp16-loss-scale": 12}, [])

@@ -55,7 +55,7 @@ def _send_outputs(original: Original, model: PipelineModel) -> Any:
         if model.shape_traced and declared[len(sent) : len(sent) + 1] != [tensor.requires_grad]:
             raise BoundaryError(
                 f"output {len(sent)} of stage {stage(model)} has requires_grad={tensor.requires_grad}, unlike when "
-                "the pipeline traced its shapes. After freezing or thawing layers, or if run_eval came first, set "
+                "the pipeline traced its shapes. After freezing or unfreezing layers, or if run_eval came first, set "
                 "shape_traced = False on the NxDPPModel of every rank."
             )
         sent.append(tensor.requires_grad)

@@ -52,7 +52,7 @@ def _refuse_thawed(original: Original, engine: Engine, *args: Any, **kwargs: Any
 
 PATCH = Patch(
     id="engine-thawed-weights",
-    fault="a weight that was frozen during initialize is never trained, though it is in the optimizer and thawed",
+    fault="a weight that was frozen during initialize is never trained, though it is in the optimizer and unfrozen",
     silent=True,
     configs=({"zero_stage": (1, 2, 3)}, {"precision": ("fp16", "bf16")}, {"optimizer": ("muon",)}),
     only_if="the script unfreezes a weight after deepspeed.initialize",

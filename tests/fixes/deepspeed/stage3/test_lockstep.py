@@ -25,7 +25,7 @@ def test_a_module_that_one_rank_skips_from_the_start(config):
         DIVERGED,
         "branches.b.weight",
         '"enable": ["zero-stage3-diverging-ranks"]',
-        "set_z3_leaf_modules, which is safe only if",
+        "set_z3_leaf_modules",
         route=lambda b: "ab"[: 2 - b.rank],
     )
 

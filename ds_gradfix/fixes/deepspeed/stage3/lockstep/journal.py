@@ -26,8 +26,7 @@ _WAY_OUT = (
     'ZeRO-3 needs every rank to run the same modules in the same order, unless you add "gradfix": {"enable": '
     '["zero-stage3-diverging-ranks"]} to the DeepSpeed config. Or run each branch on every rank, on a dummy '
     "input if need be, and add its output times zero; or use ZeRO stage 2; or pass the module that branches to "
-    "deepspeed.utils.set_z3_leaf_modules, which is safe only if that module is called itself, its input requires a "
-    "gradient, and it returns a tensor or a tuple of tensors, not a dict."
+    "deepspeed.utils.set_z3_leaf_modules."
 )
 # A job whose order never settles must not wait for its peers at every module for ever.
 _CHECKS_PER_JOB, _CHECKS_PER_DEPARTURE = 10_000, 100
