@@ -15,9 +15,11 @@ import torch.distributed as dist
 from ..peers.job import job_store
 from ..views.layout import lowest_rank
 from .ledger.doubts import as_failure
+from .ledger.samples import floats
 
 ROLL_CALL_SECONDS = 5.0
 _EVERYONE = "everyone"
+_PARTED = "the ranks came to different judgements, as they do if their settings differ"
 _HEADER = 8  # bytes that give the length of a pooled value
 
 
@@ -104,13 +106,15 @@ class Checkers:
         else:
             self._agree_to_go_on()
 
-    def _agree_to_go_on(self, failure: str = "") -> None:
+    def _agree_to_go_on(self, failure: str = "", elements: int = 0) -> None:
+        """`elements` is the size of the exchange that this rank goes on to, and 0 if it goes on to none."""
         if self.size > 1:
-            anyone = torch.full((1,), float(bool(failure)), dtype=torch.float32, device=self._device)
+            most = floats([bool(failure), elements, -elements], self._device)
             if failure:
                 self._store.compare_set(f"{self.key}/reason", "", failure)
-            dist.all_reduce(anyone, dist.ReduceOp.MAX, self._group)
-            failure = self._reason() if anyone.item() else ""
+            dist.all_reduce(most, dist.ReduceOp.MAX, self._group)
+            has_failed, largest, negated_least = most.tolist()
+            failure = self._reason() if has_failed else _PARTED if largest != -negated_least else ""
         if failure:
             raise Abandoned(failure)
 
@@ -125,7 +129,7 @@ class Checkers:
 
     def _all_reduce(self, flats: Sequence[tuple[Any, torch.Tensor]]) -> None:
         if self.size > 1:
-            self._agree_to_go_on()
+            self._agree_to_go_on(elements=1 + sum(flat.numel() for _, flat in flats))
             works = [dist.all_reduce(flat, operation, self._group, async_op=True) for operation, flat in flats]
             for work in works:
                 work.wait()

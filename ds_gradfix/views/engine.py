@@ -111,3 +111,8 @@ def engine_of(manager: OutputHookManager) -> Engine | None:
     """The engine whose outputs this manager hooks, or None if someone else is using the class."""
     owner = getattr(manager.preprocess_per_tensor_fn, "__self__", None)
     return owner if hasattr(type(owner), "_backward_prologue_per_tensor") else None
+
+
+def gradient_versions(engine: Engine) -> list[int]:
+    """They change with any edit in place."""
+    return [param.grad._version for param in engine.module.parameters() if param.grad is not None]

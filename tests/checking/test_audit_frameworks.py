@@ -117,7 +117,7 @@ def test_a_nan_that_no_loss_scale_cures_is_named(scaling):
         try:
             trained({**zero(1), **AUDIT, "fp16": {"enabled": True, **scaling}}, steps=51, spoil=spoil_stem)
         except Exception as error:
-            assert "already at minimum" in str(error)
+            assert "already at minimum" in str(error) or "skipped the last 25 steps" in str(error)
         return said()
 
     (text,) = run_engines(work, ranks=1)

@@ -294,6 +294,20 @@ def test_a_failure_on_one_rank_ends_the_check_on_all_and_not_the_job(place):
     assert "the check itself failed with MemoryError: planted" in line
 
 
+def test_ranks_that_judge_differently_end_the_check_and_not_the_job():
+    def work():
+        from ds_gradfix.checking.judging.step import Judge
+
+        Judge._is_gross = lambda *_: bool(dist.get_rank())
+        log, lines = check_log(), [None, None]
+        train(engine_for(zero(2)), 2)
+        dist.all_gather_object(lines, log())
+        return [line for of_rank in lines for line in of_rank]
+
+    (line,) = run(work, plugin=ON)
+    assert "the ranks came to different judgements" in line
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 def test_it_keeps_no_engine_alive_that_the_script_drops(steps):
     def work():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, AbstractSet, Any, Iterable
 
 from ..layout import Holding, laid_end_to_end
 from ..parameter import Param
-from ..zero import Zero, buckets_of, host_gradient, host_sum, reduces_in_hooks
+from ..zero import Zero, at_boundary, buckets_of, host_gradient, host_sum, reduces_in_hooks
 from .plain import Wrapper, chosen_from
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Zero12Wrapper(Wrapper):
         optimizer = self._optimizer
         if optimizer.cpu_offload and (optimizer.partition_gradients or optimizer.norm_for_param_grads):
             return True
+        if optimizer.cpu_offload and at_boundary(optimizer) and all(param.grad is None for param in self.parameters()):
+            return True  # none fell in this rank's partition, and it must answer as its peers do
         if any(any(table.values()) for table in self._tables()):
             return True
         return any(getattr(param, "grad_accum", None) is not None for param in self.parameters())

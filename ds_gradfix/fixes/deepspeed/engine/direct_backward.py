@@ -10,11 +10,10 @@ from typing import Any
 
 from ....errors import GradfixError
 from ....registry import Handler, Original, Patch
-from ....views.engine import Engine, is_enabled
+from ....views.engine import Engine, gradient_versions, is_enabled
 from ....views.wrappers import wrapper_of
 from ..norms.seams import STAGE3_SET_GRADIENT, STAGE3_SET_LOCAL_GRADIENT
 from ..passes import OUTPUT_HOOKS, events, expect_prologue
-from ..passes.direct import gradient_versions
 from ..passes.events import Next
 from ..passes.graph import Reach
 from ..passes.prologue import as_engine_backward

@@ -48,7 +48,8 @@ def _engines_hiding(params: list[Param]) -> list[Engine]:
     ids, found = set(map(id, params)), []
     for engine in live_engines():
         passes, wrapper = passes_of(engine), wrapper_of(engine.optimizer)
-        if passes.has_known_sums and wrapper.holds_sums() and not ids.isdisjoint(map(id, wrapper.parameters())):
+        has_sums = passes.has_known_sums and passes.step.has_sums and wrapper.holds_sums()
+        if has_sums and not ids.isdisjoint(map(id, wrapper.parameters())):
             found.append(engine)
     return found
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
-from ....views.engine import Engine
+from ....views.engine import Engine, gradient_versions
 from ....views.graph import as_list
 from ....views.wrappers import has_zero12, wrapper_of
 from . import clears, events
@@ -115,11 +115,6 @@ def _misdivided_by_one_another(claims: Claims) -> list[Engine]:
     in_use = [each for each in live_engines() if each in claims.own or passes_of(each).last_forward == each.micro_steps]
     are_unlike = bool(claims.own) and len({engine.gradient_accumulation_steps() for engine in in_use}) > 1
     return in_use if are_unlike and not hooks_divide_each_once(claims.roots, in_use) else []
-
-
-def gradient_versions(engine: Engine) -> list[int]:
-    """They change with any edit in place."""
-    return [param.grad._version for param in engine.module.parameters() if param.grad is not None]
 
 
 def _keep_local(engine: Engine, bare: Pass) -> None:

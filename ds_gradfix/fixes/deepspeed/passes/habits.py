@@ -60,4 +60,7 @@ class Habits:
         self._idle_call = call if self._idle_call in (None, call) else ()
 
     def is_idle(self, call: tuple[object, ...]) -> bool:
-        return bool(call) and call == self._idle_call
+        if not call or call != self._idle_call:
+            return False
+        self.updates_to_watch = 0  # the two counts have parted, so the next update will not be followed by it
+        return True

@@ -286,8 +286,16 @@ def test_one_engine_feeds_another(combine):
     assert_right(DEEPSPEED, Fixture("two", "", partial(two_engines, steps=(3, 3), combine=combine)))
 
 
-def test_engines_with_different_steps_are_refused():
+def test_each_engine_divides_by_its_own_steps():
+    def gradients(device):
+        torch.manual_seed(0)
+        plain, x = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.randn(4)
+        trained, steps = copy.deepcopy(plain), (3, 2)
+        engines = [start_engine(net, {**zero(1), "gradient_accumulation_steps": n}) for net, n in zip(trained, steps)]
+        with_a_shortcut(*plain, x).square().mean().backward()
+        with_a_shortcut(*engines, x).square().mean().backward()
+        pairs = zip(plain, trained, steps)
+        return [(f"{n} steps", ours.weight.grad * n, theirs.weight.grad) for theirs, ours, n in pairs]
+
     needs_direct_calls()
-    job = partial(two_engines, steps=(3, 2), combine=with_a_shortcut)
-    fixture = Fixture("two", "", job, ranks=1, refusal="gradient_accumulation_steps differ ([2, 3])")
-    assert assert_right(DEEPSPEED, fixture).result == "refused"
+    assert_right(DEEPSPEED, Fixture("two", "", gradients, ranks=1))

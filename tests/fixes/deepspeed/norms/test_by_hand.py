@@ -33,6 +33,32 @@ def test_other_requests_than_the_whole_norm(clip, config):
     assert_matches(partial(clipped_by_hand, clip=clip), config, tolerance=tolerance, runs_on=">=0.15.3")
 
 
+@pytest.mark.parametrize("clip", REQUESTS.values(), ids=REQUESTS)
+def test_a_rank_whose_partition_has_no_gradient_takes_part(clip):
+    def script(build):
+        engine = build()
+        for name, param in engine.module.named_parameters():
+            param.requires_grad_(name.startswith("head"))
+        run_pass(engine, 0)
+        clip(engine.module)
+        engine.step()
+        return engine
+
+    assert_matches(script, zero(1, offload=True), runs_on=">=0.15.3")
+
+
+@pytest.mark.parametrize("config", [zero(1, offload=True), zero(2, offload=True), zero(3)], ids=["1", "2", "3"])
+def test_a_call_after_the_update_clips_nothing(config):
+    def script(build):
+        engine = build()
+        for number in range(3):
+            train(engine, number)
+            clip_grad_norm_(engine.module.parameters(), 0.1)
+        return engine
+
+    assert_keeps_its_bits(script, config)
+
+
 def test_two_engines_share_one_norm():
     def script(build):
         first, second = build(), build()
