@@ -10,7 +10,7 @@ import tempfile
 
 import pytest
 from check_support import require_check
-from jobs.job import Action
+from jobs.job import Action, Config, Job
 from jobs.outcome import outcome_of
 from jobs.script import Script
 from jobs.strategies import ENTROPY, job_from, release_is
@@ -80,6 +80,14 @@ def is_beyond_gradients(job):
     """Whether it is right with only those two faults mended, which the docs list among those that the check misses."""
     others = tuple(each.id for each in ds_gradfix.status() if each.id not in BEYOND_GRADIENTS)
     return outcome_of(job, Plugin(disable=others)).result == "right"
+
+
+def test_it_sees_a_recount_that_muons_update_hides():
+    if not release_is(">=0.19.8"):
+        pytest.skip("needs deepspeed >=0.19.8")
+    job = Job(Config(1, 3, precision="bf16", fp32_sums=True, offload=True, muon=True), steps=((),), loop="twice")
+    assert checked(job, Plugin(disable=("zero-stage1-recount",)))[1] == "mismatch"
+    assert checked(job, PATCHED)[:2] == ("right", "match")
 
 
 def test_drawn_jobs():

@@ -18,10 +18,10 @@ def _probe() -> None:
 
 def _keep_other_sums(optimizer: Any, earlier: dict[int, Any]) -> list[int]:
     """Muon's groups have no buffer for their reduced sums, so the next pass would replace them. Returns the groups."""
-    if optimizer.cpu_offload or uses_muon(optimizer) or not at_boundary(optimizer):
+    if not at_boundary(optimizer) or (uses_muon(optimizer) and not optimizer.cpu_offload):
         return []
     numbers = [n for n in range(len(optimizer.bit16_groups)) if not optimizer._use_compact_grad_partition_buffer(n)]
-    for number in numbers:
+    for number in () if optimizer.cpu_offload else numbers:  # else the host has them
         own, dtype = optimizer.params_in_partition[number], optimizer.gradient_accumulation_dtype
         optimizer.all_grad_tensors[number] = earlier.get(number) or optimizer.get_all_grad_tensors(own, dtype=dtype)
         if earlier.get(number):
