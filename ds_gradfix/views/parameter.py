@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         ds_status: Any
         ds_tensor: Any  # this rank's part, which has attributes of its own
         ds_persist: bool
+        ds_active_sub_modules: set[int]
         ds_process_group: torch.distributed.ProcessGroup
 
         grad_accum: torch.Tensor | None  # ZeRO-1's local sum, if that has another dtype

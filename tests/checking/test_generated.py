@@ -57,6 +57,8 @@ def checked(job, plugin):
 def within_the_checks_limits(job, plugin):
     """It leaves out stock's Muon under ZeRO, steps whose gradients the script sets, and reads that may be clears."""
     job = job.with_config(muon=job.config.muon and (plugin.on or job.config.stage == 0))._replace(compiled=False)
+    if job.config.muon and job.config.fp32_sums and job.config.precision == "bf16":  # DeepSpeed's own update stays
+        job = job.with_config(clipping=0.0)
     if not plugin.on:  # what stock ignores, and what its optimizer does with a right gradient, are beyond the check too
         job = job.with_config(decay=0.0).with_actions(
             lambda each: Action("evaluate") if each.kind in ("clip", "forget") else each

@@ -74,7 +74,10 @@ def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
     if inner in _COMPRESSING_OPTIMIZERS:
         yield f"{inner} reduces the gradients itself"
     if optimizers.hides_muons_gradients(engine):
-        yield "this ZeRO makes Muon's update before it has the step's clipped gradient; zero-muon-update mends that"
+        yield (
+            "DeepSpeed makes Muon's update before the check can read the clipped gradient; leave zero-muon-update on, "
+            "or turn clipping off for a check"
+        )
     if any(getattr(engine.optimizer, flag, False) for flag in ("fused_adam_legacy", "fused_lamb_legacy")):
         yield f"{inner} takes its gradients as arguments"
     if _is_on(engine, "zero_quantized_gradients"):

@@ -61,6 +61,13 @@ def _gradients(scales: Scales) -> Iterator[tuple[Param, Tensor]]:
     return ((param, gradient) for param in scales if (gradient := safe_get_full_grad(param)) is not None)
 
 
+def _padded(gradient: Tensor) -> Tensor:
+    """ZeRO-3 takes a part of equal length for each rank, and runs off the end of a size that they do not divide."""
+    from torch import cat, distributed
+
+    return cat([gradient.flatten(), gradient.new_zeros(distributed.get_world_size())])
+
+
 def _change_each(scales: Scales, change: Callable[[Tensor, float], Tensor]) -> bool:
     """Returns whether any gradient has changed."""
     from deepspeed import utils
@@ -73,7 +80,7 @@ def _change_each(scales: Scales, change: Callable[[Tensor, float], Tensor]) -> b
     has_changed = False
     for param, gradient in _gradients(scales):
         if not (changed := change(gradient, scales[param])).equal(gradient):
-            utils.safe_set_full_grad(param, changed)
+            utils.safe_set_full_grad(param, _padded(changed) if hasattr(param, "ds_id") else changed)
             has_changed = True
     return has_changed
 

@@ -60,6 +60,7 @@ STEP = Seam(
     f"{OPTIMIZER}.step",
     order=("zero-stage3-diverging-ranks", "zero-autocast-scaler", "zero-lost-hooks", "engine-zero-scale-growth"),
 )
+BEGIN_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__enter__")
 END_GATHERING = Seam("deepspeed.runtime.zero.partition_parameters:GatheredParameters.__exit__")
 HOOK_MODULE = Seam(f"{OFFLOAD}._register_deepspeed_module")
 BEFORE_GATHER = Seam(f"{INIT_CONTEXT}._ensure_availability_of_partitioned_params")

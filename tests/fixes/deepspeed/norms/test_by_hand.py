@@ -33,6 +33,10 @@ def test_other_requests_than_the_whole_norm(clip, config):
     assert_matches(partial(clipped_by_hand, clip=clip), config, tolerance=tolerance, runs_on=">=0.15.3")
 
 
+def test_zero3_on_ranks_that_do_not_divide_the_weights():
+    assert_matches(partial(clipped_by_hand, clip=REQUESTS["values"]), zero(3), 3, runs_on=">=0.15.3")
+
+
 @pytest.mark.parametrize("clip", REQUESTS.values(), ids=REQUESTS)
 def test_a_rank_whose_partition_has_no_gradient_takes_part(clip):
     def script(build):
