@@ -10,14 +10,16 @@ from . import seams
 
 
 def _probe() -> None:
-    if not Target("deepspeed.runtime.torch_autocast:get_comm_dtype").exists():
+    if not Target("deepspeed.runtime.zero.partition_parameters:get_allgather_dtype").exists():
         raise NotNeeded("weights are gathered in their own precision")
-    seams.BEGIN_GATHERING.expect(uses=["enabled", "params", "all_gather"], lacks=["partition", "comm_dtype"])
+    seams.BEGIN_GATHERING.expect(uses=["enabled", "params", "all_gather"], lacks=["partition"])
 
 
 def _may_be_rounded(param: Param) -> bool:
     """One that a module is using cannot be released, and each update gathers the persistent ones exactly."""
-    is_narrowed = getattr(param, "comm_dtype", param.dtype) != param.dtype
+    from deepspeed.runtime.zero.partition_parameters import get_allgather_dtype
+
+    is_narrowed = get_allgather_dtype(param, param.ds_tensor) != param.dtype
     return is_narrowed and param.ds_status.name == "AVAILABLE" and not (param.ds_active_sub_modules or param.ds_persist)
 
 
@@ -33,7 +35,7 @@ def _gather_afresh(original: Original, context: Any) -> Any:
 PATCH = Patch(
     id="zero-stage3-rounded-weights",
     fault="with ZeRO-3 and torch_autocast, GatheredParameters after an evaluation rounds fp32 weights",
-    affected=">=0.17.6",
+    affected=">=0.17.2",
     silent=True,
     changes_numbers="GatheredParameters now gives and keeps the fp32 weights, and not their rounded copies",
     configs=({"zero_stage": (3,), "autocast": ("fp16", "bf16")},),
