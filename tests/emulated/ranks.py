@@ -47,6 +47,7 @@ def on_emulated_ranks(framework, work, world, plugin=trial.PATCHED, **options):
     """With the framework ready, and the chosen patches on."""
 
     def prepared(device):
+        activation.CHECKS.by_default = plugin.checks
         if plugin.on:
             activation.apply(disable=plugin.disable)
         else:

@@ -74,6 +74,14 @@ class Wrapper:
         """Whether a hook adds each gradient to the sums, and leaves zeros in `.grad`."""
         return False
 
+    def wait_for_reductions(self) -> None:
+        """Make the current stream wait for the one on which ZeRO reads and reduces gradients."""
+        from deepspeed.accelerator import get_accelerator
+
+        for name in ("reduction_stream", "reduce_and_partition_stream"):
+            if (stream := getattr(self._optimizer, name, None)) is not None:
+                get_accelerator().current_stream().wait_stream(stream)
+
     def holds_sums(self) -> bool:
         """It looks at no tensor's values."""
         return False

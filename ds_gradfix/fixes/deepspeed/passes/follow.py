@@ -11,7 +11,7 @@ import torch
 from ....registry import Original
 from ....views.engine import Engine
 from ....views.graph import as_list, is_in_a_pass, retains_graph
-from ....views.wrappers import has_zero12
+from ....views.wrappers import has_zero12, wrapper_of
 from ..engine.lifetime import confirm_before_update, note_first_step
 from . import clears, direct, events, shared_drops
 from .events import Next
@@ -148,6 +148,8 @@ def _compute(original: Original, engines: Sequence[Engine], tensors: tuple[Any, 
 
 def _end(engine: Engine, running: Pass, has_failed: bool) -> None:
     running.roots, running.scaled_by = None, ()
+    if has_failed:  # no epilogue will, before the script gets at the gradients
+        wrapper_of(engine.optimizer).wait_for_reductions()
     if has_failed or running.progress is Progress.RUNNING:
         running.progress = Progress.FAILED if has_failed else Progress.UNREDUCED
     if running.thread is None:  # else `backward` goes on with it
