@@ -176,7 +176,7 @@ def may_expose(facts: Facts, configs: Configs) -> bool:
     )
 
 
-class Fault(Protocol):
+class _Known(Protocol):
     @property
     def affected(self) -> str: ...
     @property
@@ -185,7 +185,7 @@ class Fault(Protocol):
     def only_if(self) -> str: ...
 
 
-def certainly_applies(fault: Fault, version: str | None, facts: Facts) -> bool:
+def certainly_applies(fault: _Known, version: str | None, facts: Facts) -> bool:
     """Whether the release and the settings are enough, whatever the model and the script."""
     if fault.only_if or release_of(version) is None or not may_hold(fault.affected, version):
         return False
