@@ -113,10 +113,15 @@ def _collect(processes: list[Any], pipes: list[Any], limit: float, idle_limit: f
 
 
 def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
-    """The CPU time of the ranks' main threads in hundredths of a second, or None if one is running or has gone."""
+    """The CPU time of the ranks' main threads in hundredths of a second, or None if one is running or has gone.
+
+    A rank that waits for a running process of its own, such as a compiler, counts as running.
+    """
     try:
         ranks = [psutil.Process(process.pid) for process in processes]
         if any(rank.status() != psutil.STATUS_SLEEPING for rank in ranks):
+            return None
+        if any(child.status() == psutil.STATUS_RUNNING for rank in ranks for child in rank.children(recursive=True)):
             return None
         main_threads = [thread for rank in ranks for thread in rank.threads() if thread.id == rank.pid]
     except psutil.Error:

@@ -49,6 +49,11 @@ def test_ranks_that_wait_for_each_other_are_hung():
         run_ranks(lambda: dist.recv(torch.ones(1), 1 - dist.get_rank()), 2, idle_limit=0.5)
 
 
+def test_a_rank_that_waits_for_a_busy_process_is_not_hung():
+    compiler = [sys.executable, "-c", "import time\nwhile time.process_time() < 1.5: pass"]
+    assert run_ranks(lambda: subprocess.call(compiler), 1, idle_limit=0.5) == [0]
+
+
 def test_a_busy_rank_meets_the_time_limit():
     with pytest.raises(RanksHung):
         run_ranks(lambda: all(iter(lambda: True, False)), 1, limit=1)
