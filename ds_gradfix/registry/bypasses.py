@@ -36,9 +36,10 @@ def _stranger(function: Any, target: Target, holder: Any, seam: Seam) -> str | N
         if type(each) is not FunctionType:
             return False
         is_the_caller = target is not seam and shape.is_from(each, package) and each.__name__ == target.name
-        return is_the_caller or name_wrapped_by(each) == seam.name
+        calls_super = {"super", target.name} <= set(each.__code__.co_names)
+        return is_the_caller or calls_super or name_wrapped_by(each) == seam.name
 
-    return None if _leads_to(function, is_the_way_on, target.name, (target.owner(), holder)) else module
+    return None if _leads_to(function, is_the_way_on, package, (target.owner(), holder)) else module
 
 
 def _methods_of(objects: Iterable[Any], target: Target) -> Iterator[tuple[Any, Any]]:
@@ -50,7 +51,7 @@ def _methods_of(objects: Iterable[Any], target: Target) -> Iterator[tuple[Any, A
             yield next((space[target.name] for space in spaces if target.name in space), ABSENT), each
 
 
-def _leads_to(function: Any, is_goal: Callable[[Any], bool], name: str, scopes: Sequence[Any]) -> bool:
+def _leads_to(function: Any, is_goal: Callable[[Any], bool], package: str, scopes: Sequence[Any]) -> bool:
     waiting = [function]
     seen: dict[int, Any] = {}  # holds them, so that no `id` is used again
     while waiting and len(seen) < _MOST_VISITS:
@@ -58,20 +59,23 @@ def _leads_to(function: Any, is_goal: Callable[[Any], bool], name: str, scopes: 
         if id(each) in seen:
             continue
         seen[id(each)] = each
-        if is_goal(each) or (type(each) is FunctionType and {"super", name} <= set(each.__code__.co_names)):
+        if is_goal(each):
             return True
-        waiting += _held_by(each, scopes)
+        waiting += _held_by(each, package, scopes)
     return bool(waiting)  # too much to look through, which is no evidence
 
 
-def _held_by(value: Any, scopes: Sequence[Any]) -> list[Any]:
+def _held_by(value: Any, package: str, scopes: Sequence[Any]) -> list[Any]:
     """Where a wrapper can keep the function that it wraps."""
     if type(value) is FunctionType:
         if is_ours(value):
             return []
+        held = [*shape.closed_over(value), *vars(value).values()]
+        if shape.is_from(value, package, "torch"):  # a decorator at most; its names would lead all over the library
+            return held
         words = shape.words_of([value])
-        held = [*shape.closed_over(value), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        held += [*vars(value).values(), *(value.__globals__[word] for word in words & value.__globals__.keys())]
+        held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        held += [value.__globals__[word] for word in words & value.__globals__.keys()]
         spaces = [getattr(each, "__dict__", {}) for each in (*held, *scopes)]
         named = [space[word] for space in spaces for word in words & space.keys()]
         return [each for each in (*held, *named) if not isinstance(each, (ModuleType, type))]

@@ -54,15 +54,29 @@ def test_a_wrapper_that_leads_on_to_the_patch_is_none(toy, module, way):
     assert (engine.step(), states(registry)) == ("patched", [State.APPLIED])
 
 
+def own_clipping():
+    """As in diffusion-pipe, it calls much of DeepSpeed and torch, but not their clipping."""
+    from deepspeed import comm, get_accelerator
+    from deepspeed.utils import groups
+
+    def clip(engine):
+        gradients = [parameter.grad for parameter in engine.parameters() if parameter.grad is not None]
+        norm = torch.stack([gradient.norm() for gradient in gradients]).norm().to(get_accelerator().device_name())
+        comm.all_reduce(norm, group=groups._get_data_parallel_group())
+        for gradient in gradients:
+            gradient.mul_((engine.gradient_clipping() * comm.get_world_size() / norm).clamp(max=1))
+
+    return clip
+
+
 def first_step_with_own_clipping(strict, device):
-    """As diffusion-pipe does it."""
     import deepspeed
 
     ds_gradfix.apply(strict=strict)
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("ds_gradfix").addHandler(log)
     engine = start_engine(Net(), {"gradient_clipping": 1.0})
-    deepspeed.DeepSpeedEngine.clip_fp32_gradients = lambda self: torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+    deepspeed.DeepSpeedEngine.clip_fp32_gradients = own_clipping()
     engine.backward(engine(torch.ones(3, 4), torch.ones(3, 4), "ab"))
     try:
         engine.step()
