@@ -19,7 +19,7 @@ INIT = Seam(
         "zero-muon-update",
     ),
 )
-CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model")
+CONFIGURE_MODEL = Seam(f"{ENGINE}._configure_distributed_model", order=("engine-lifetime", "zero-stage3-uncast-head"))
 CONFIGURE_OPTIMIZER = Seam(f"{ENGINE}._configure_optimizer", order=("engine-empty-group", "engine-thawed-weights"))
 NAME_SCHEDULER = Seam(f"{ENGINE}._scheduler_from_config")
 BROADCAST_MODEL = Seam(f"{ENGINE}._broadcast_model")

@@ -10,6 +10,7 @@ INIT_CONTEXT = "deepspeed.runtime.zero.partition_parameters:Init"
 INIT = Seam(
     f"{OPTIMIZER}.__init__",
     order=(
+        "zero-stage3-uncast-head",
         "zero-stage3-leaf-gradients",
         "zero-stage3-lockstep",
         "zero-stage3-empty-module",
