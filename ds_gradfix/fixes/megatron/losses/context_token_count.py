@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any, Sequence
 
 from ....peers.job import current_job
-from ....registry import Field, NotNeeded, Original, Patch, Seam
+from ....registry import Field, NotNeeded, Original, Patch, Seam, Target
 from .context import mean_over
 from .forward import around_loss_step, changing_the_loss, loss_step
 from .late_report import LateReport
 
 
 def _probe() -> None:
+    if not Target("megatron.core.parallel_state:get_context_parallel_group").exists():  # Megatron-DeepSpeed's copy
+        raise NotNeeded("this build has no context parallelism")
     if "all_reduce" in loss_step().words():
         raise NotNeeded("the schedule adds up the ranks' counts")
     loss_step().expect(takes=["config", "collect_non_loss_data"], uses=["calculate_per_token_loss", "num_tokens"])

@@ -27,6 +27,8 @@ from ds_gradfix.verify.fixtures.megatron.stages import (
 from ds_gradfix.verify.ranks import RanksCrashed
 from ds_gradfix.verify.trial import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def megatron():
@@ -264,14 +266,16 @@ def test_a_checkout_is_judged_by_its_code_whatever_it_calls_itself(version, tmp_
     assert_right(MEGATRON, Fixture("checkout", "", job, runs_on=">=0.13,<0.20"))
 
 
-def test_a_package_without_ddp_needs_none_of_its_patches():
+def test_a_package_without_ddp_or_context_parallelism_needs_none_of_their_patches():
     """As in Megatron-DeepSpeed."""
 
     def work(device):
         ds_gradfix.revert()
         importlib.import_module("megatron.core").__version__ = "0.4.0+fork"
         sys.modules["megatron.core.distributed"] = None
+        del sys.modules["megatron.core.parallel_state"].get_context_parallel_group
         ds_gradfix.apply()
-        return {state_of(f"megatron-{name}").state for name in ("frozen-tied", "tied-disagreement", "overlap-unused")}
+        names = "frozen-tied", "tied-disagreement", "overlap-unused", "context-token-count"
+        return {state_of(f"megatron-{name}").state for name in names}
 
     assert on_ranks(MEGATRON, work, 1) == [{ds_gradfix.State.NOT_NEEDED}]
