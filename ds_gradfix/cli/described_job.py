@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from ..activation.megatron_facts import has_megatrons_options
 from ..errors import SettingsError
@@ -14,6 +14,7 @@ from ..registry import Framework
 from . import job_config
 from .config_file import YAML_SUFFIXES
 from .job_config import JobConfig
+from .options import options_in
 
 
 class DescribedJob(NamedTuple):
@@ -42,7 +43,7 @@ def described_by(words: Sequence[str]) -> DescribedJob:
         raise SettingsError(f"{script}: no such script; run doctor in the folder that the job starts in")
     if script is not None and script.name == "deepy.py":
         return DescribedJob((DEEPSPEED,), job_config.of_neox(_neox_files(arguments)), script)
-    options = _options_in(words)
+    options = options_in(words)
     config = job_config.named_by(options)
     if config is not None or "deepspeed" in options:
         if "micro-batch-size" in options:  # Megatron-DeepSpeed
@@ -55,18 +56,6 @@ def described_by(words: Sequence[str]) -> DescribedJob:
 
 def _is_megatrons(script: Path | None) -> bool:
     return script is not None and (script.name.startswith("pretrain_") or (script.parent / "megatron").is_dir())
-
-
-def _options_in(words: Sequence[str]) -> dict[str, Any]:
-    """From `--name value`, `--name=value` and `name=value`. An option without a value is True."""
-    options: dict[str, Any] = {}
-    for word, following in zip(words, [*words[1:], "-"]):
-        name, equals, value = word.lstrip("-").partition("=")
-        if equals:
-            options[name] = value
-        elif word.startswith("--"):
-            options[name] = True if following.startswith("-") else following
-    return options
 
 
 def _neox_files(arguments: Sequence[str]) -> list[Path]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+from ..views.engine import COMPRESSING_OPTIMIZERS
+from .options import options_in
+
 _MEGATRON_OPTIONS = {
     **dict.fromkeys(("--use-megatron-fsdp", "--use-custom-fsdp", "--use-torch-fsdp2"), "FSDP"),
     **dict.fromkeys(("--enable-cuda-graph", "--external-cuda-graph", "--cuda-graph-impl"), "CUDA graphs"),
@@ -13,12 +16,10 @@ _MEGATRON_OPTIONS = {
     "--fp4-format": "fp4",
 }
 _TURN_IT_OFF = ("none", "1")
-_COMPRESSING_OPTIMIZERS = ("onebitadam", "onebitlamb", "zerooneadam")
 
 
 def unmet_in_arguments(arguments: Sequence[str]) -> list[str]:
-    parts = [part for word in arguments for part in word.split("=", 1)]
-    given = (option for option, value in zip(parts, [*parts[1:], ""]) if value not in _TURN_IT_OFF)
+    given = (f"--{name}" for name, value in options_in(arguments).items() if value not in _TURN_IT_OFF)
     return list(dict.fromkeys(_MEGATRON_OPTIONS[option] for option in given if option in _MEGATRON_OPTIONS))
 
 
@@ -31,7 +32,7 @@ def unmet_in_config(config: Mapping[str, Any]) -> list[str]:
         "NVMe offload": "nvme" in (_at(zero, "offload_optimizer", "device"), _at(zero, "offload_param", "device")),
         "DeepCompile": _at(config, "compile", "deepcompile"),
         "Apex AMP": _at(config, "amp", "enabled") is True,  # the Trainer turns "auto" into false
-        "a 1-bit optimizer": str(_at(config, "optimizer", "type")).lower() in _COMPRESSING_OPTIMIZERS,
+        "a 1-bit optimizer": str(_at(config, "optimizer", "type")).lower() in map(str.lower, COMPRESSING_OPTIMIZERS),
     }
     return [feature for feature, used in is_used.items() if used]
 

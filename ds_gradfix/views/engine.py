@@ -9,6 +9,8 @@ from .parameter import Model
 if TYPE_CHECKING:
     import torch
 
+COMPRESSING_OPTIMIZERS = ("OnebitAdam", "OnebitLamb", "ZeroOneAdam")
+
 
 class EngineOptimizer(Protocol):
     """The script's optimizer, or one of DeepSpeed's around it. `wrappers` tells them apart."""

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 
+from ..engine import COMPRESSING_OPTIMIZERS
 from ..wrappers import scatters_gradients, uses_deepcompile
 from ..wrappers.stage3 import partition_of
 from ..zero import travels_in
@@ -29,7 +30,6 @@ from . import (
 from .deepspeed_masters import Optimizers
 
 _PLACEHOLDER = "_gradfix_placeholder"  # the parameters that keep an idle stage's optimizer alive
-_COMPRESSING_OPTIMIZERS = ("OnebitAdam", "OnebitLamb", "ZeroOneAdam")
 
 
 def ranks_of(engine: Any) -> dist.ProcessGroup | None:
@@ -71,7 +71,7 @@ def _is_on(engine: Any, feature: str) -> bool:
 
 def _obstacles(engine: Any, optimizers: Optimizers) -> Iterator[str]:
     inner = type(optimizers.inner[0]).__name__
-    if inner in _COMPRESSING_OPTIMIZERS:
+    if inner in COMPRESSING_OPTIMIZERS:
         yield f"{inner} reduces the gradients itself"
     if optimizers.hides_muons_gradients(engine):
         yield (

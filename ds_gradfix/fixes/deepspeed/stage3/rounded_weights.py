@@ -26,8 +26,10 @@ def _may_be_rounded(param: Param) -> bool:
 def _gather_afresh(original: Original, context: Any) -> Any:
     if context.enabled and context.src_rank is not None:
         for param in filter(_may_be_rounded, context.params):
-            # The next update restores a trained weight from its master copy.
-            PATCH.acted() if param.requires_grad else PATCH.changed_results()
+            if param.requires_grad:  # the next update would restore it from its master copy
+                PATCH.acted()
+            else:
+                PATCH.changed_results()
             param.partition(has_been_updated=False)
     return original(context)
 
