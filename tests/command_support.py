@@ -245,4 +245,4 @@ TRAIN = f"{sys.executable} train.py"
 
 def write_training(user, before="", each_step=""):
     """Five steps of DeepSpeed on one rank. Run it with TRAIN and ONE_RANK."""
-    user.write("train.py", _TRAINING.format(before=before, each_step=textwrap.indent(each_step, "    ")))
+    return user.write("train.py", _TRAINING.format(before=before, each_step=textwrap.indent(each_step, "    ")))

@@ -1,5 +1,6 @@
 """Assertions that the regression tests share."""
 
+import re
 import time
 import types
 from pathlib import Path
@@ -75,3 +76,11 @@ def assert_proves(framework, fixture, device="cpu"):
         assert not without.right, f"it passes without {fixture.proves}"
     elif stock.result == "ok":
         assert patched.digests == stock.digests, "stock is right, and the patched result differs from it"
+
+
+def assert_in_the_manual(page, text):
+    """Apart from its spacing, and its numbers, which differ from run to run."""
+    printed, manual = (
+        " ".join(re.sub(r"\d[\d.e+-]*", "N", each).split()) for each in (text, (CHECKOUT / page).read_text())
+    )
+    assert printed and printed in manual, f"{page} does not show:\n{text}"

@@ -4,12 +4,14 @@ import json
 import os
 
 import pytest
+from command_support import ONE_RANK, write_training
 from installs import Environment, run
-from support import needs_deepspeed
+from support import assert_in_the_manual, needs_deepspeed
 
 import _ds_gradfix_boot
 from ds_gradfix.fixes import FRAMEWORKS
 
+pytestmark = pytest.mark.slow
 STOCK_ERROR = "element 0 of tensors does not require grad", "element 1 of tensors does not require grad"
 
 
@@ -30,9 +32,18 @@ def test_the_flag_alone_fixes_a_script_in_every_form_of_config(installed):
 
 
 @needs_deepspeed
-def test_installed_from_a_git_url(repository, tmp_path):
+def test_the_flag_and_the_commands_work_from_a_git_url(repository, tmp_path, user_without_view):
     environment = Environment(tmp_path).install(f"git+file://{repository}")
     assert environment.train(("dict", {"gradfix": True}))[0][0]["outcome"] == "trained"
+
+    command = environment.folder / "bin" / "ds-gradfix"
+    (tmp_path / "config.json").write_text('{"gradfix": true}')
+    assert environment.run(command, "doctor", "--require-covered", "config.json").stdout.startswith("COVERED")
+    verified = environment.run(command, "verify", "--device", "cpu", "pipeline-boundary").stdout
+    assert_in_the_manual("docs/commands.md", "\n".join(verified.splitlines()[:2]))
+    script = write_training(user_without_view)
+    checked = environment.run(command, "check", "--in-place", "--", environment.python, script, **ONE_RANK)
+    assert "patched  match" in checked.stdout
 
 
 @needs_deepspeed

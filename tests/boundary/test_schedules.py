@@ -11,6 +11,8 @@ from support import require
 from ds_gradfix.boundary.stage import Stage
 from ds_gradfix.fixes import DEEPSPEED
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def schedules():

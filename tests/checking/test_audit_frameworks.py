@@ -19,6 +19,7 @@ from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, WIDTH, Net,
 from ds_gradfix.verify.fixtures.tensor_parallel.shards import shard_of
 from ds_gradfix.verify.trial import STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 AUDIT = {"gradfix": {"audit": True}}
 OVERFLOWING = {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}
 ENGINES = {

@@ -19,6 +19,7 @@ import ds_gradfix
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, WIDTH, Net, sgd, weights_of, zero
 from ds_gradfix.verify.trial import STOCK, Plugin
 
+pytestmark = pytest.mark.slow
 ON = Plugin(checks=True)
 RIGHT = "[ds_gradfix] check: match: 8 parameters in steps"
 

@@ -15,6 +15,7 @@ from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.ranks import RanksFailed
 from ds_gradfix.verify.trial import PATCHED, Plugin
 
+pytestmark = pytest.mark.slow
 SECTION = (CHECKOUT / "docs" / "check-limits.md").read_text().partition("## Known faults that it misses")[2]
 EXCEPTIONS = set(re.findall(r"\[([\w-]+)\]\(\.\./patches/", SECTION.partition("\n## ")[0]))
 SILENT = {patch.id: framework for framework, patch in REGISTRY.all_patches() if patch.silent and patch.mends}

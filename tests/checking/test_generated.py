@@ -21,6 +21,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.ranks import RanksFailed
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
+pytestmark = pytest.mark.slow
 HARMED = "only under the check"
 BEYOND_GRADIENTS = ("zero-stage3-resume", "engine-muon-update")  # which weights are loaded, and the update's arithmetic
 LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_CHECKS", "0"))

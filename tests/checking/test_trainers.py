@@ -13,6 +13,7 @@ from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.lightning import accumulation
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 TOKENS = jobs.random_tokens()
 LABELS = TOKENS.masked_fill(torch.arange(jobs.LENGTH) <= torch.arange(jobs.ROWS)[:, None] % 5, -100)
 DATA = [{"input_ids": ids, "labels": labels} for ids, labels in zip(TOKENS, LABELS)]

@@ -10,7 +10,7 @@ from support import needs_deepspeed
 
 from ds_gradfix.verify.fixture import is_installed
 
-pytestmark = needs_deepspeed
+pytestmark = [pytest.mark.slow, needs_deepspeed]
 OLD_FILES = ("metrics.json", "scripted.pt", "weights.f32", "best/model.onnx", "step-1/model.pt", "step-2/model.pt")
 SAVES = """
 (out / "metrics.json").write_text("{}")

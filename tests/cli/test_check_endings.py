@@ -18,6 +18,8 @@ from _ds_gradfix_boot.trial import OUTSIDE_THE_VIEW
 from ds_gradfix.cli.check import processes, watch
 from ds_gradfix.verify.fixture import is_installed
 
+pytestmark = pytest.mark.slow
+
 
 def python(user, code, *options, **variables):
     user.write("job.py", code)

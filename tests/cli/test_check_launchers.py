@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sysconfig
 from pathlib import Path
@@ -10,9 +11,9 @@ import pytest
 from command_support import ONE_RANK, SCRIPTS, contents, free_port, write_training
 from installs import Environment
 from jobs.strategies import release_is
-from support import needs_deepspeed
+from support import assert_in_the_manual, needs_deepspeed
 
-pytestmark = needs_deepspeed
+pytestmark = [pytest.mark.slow, needs_deepspeed]
 LAUNCHERS = {
     "deepspeed": "--include localhost:0,1 --master_addr 127.0.0.1 --master_port {port}",
     "torchrun": "--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
@@ -43,7 +44,9 @@ def test_a_trainer_script_is_judged_and_its_finished_run_stays_as_it_was(install
     assert (done.returncode, "patched  match: 21 parameters in steps 1 to 3" in done.stdout) == (0, True)
     if release_is("==0.18.4"):
         assert "stock    MISMATCH in step 1" in done.stdout
-        assert "patches that acted: zero-offload-accumulation" in done.stdout
+        assert_in_the_manual("docs/check-command.md", done.stdout)
+    for page in ("README.md", "docs/check.md"):
+        assert_in_the_manual(page, "[ds_gradfix] check: " + re.search("patched  (.*)", done.stdout)[1])
     assert (contents(user.top) == before, user.processes()) == (True, [])
 
 

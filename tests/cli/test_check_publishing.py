@@ -9,6 +9,8 @@ import pytest
 from command_support import ONE_RANK, SCRIPTS
 from support import needs_deepspeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub():

@@ -18,6 +18,7 @@ from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks, run_fixture
 
+pytestmark = pytest.mark.slow
 JOBS = [(f, fixture) for f in REGISTRY.frameworks for fixture in fixtures_of(f) if not fixture.refusal]
 FIRST_JOBS = {fixture.proves: (f, fixture) for f, fixture in reversed(JOBS) if fixture.proves}
 MEND_A_RACE = {"zero-stage3-gather-wait"}  # where they take part, stock is right only by luck

@@ -12,9 +12,13 @@ from support import CHECKOUT
 from ds_gradfix.verify.fixture import is_installed
 
 EXAMPLE = CHECKOUT / "examples" / "llama_pipeline.py"
-pytestmark = pytest.mark.skipif(
-    not all(map(is_installed, ["deepspeed", "transformers", "peft"])), reason="needs deepspeed, transformers and peft"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not all(map(is_installed, ["deepspeed", "transformers", "peft"])),
+        reason="needs deepspeed, transformers and peft",
+    ),
+]
 
 
 def launch(*launcher, **variables):

@@ -18,6 +18,7 @@ from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.ranks import TIME_LIMIT, RanksCrashed, RanksHung
 from ds_gradfix.verify.schedule import PARTS
 
+pytestmark = pytest.mark.slow
 PATCH = "torch-p2p-wrapped-ops"
 RIGHT = [Comparison(0.0, "", "digest")]
 ONE_GPU = gpus.Machine([{"name": "a stand-in", "memory_mib": 1}], {"driver": "1"})

@@ -12,6 +12,7 @@ from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, start_engin
 from ds_gradfix.verify.ranks import RanksFailed
 from ds_gradfix.verify.trial import STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 compiled = functools.partial(torch.compile, backend="eager")
 whole_graph = functools.partial(compiled, fullgraph=True)
 

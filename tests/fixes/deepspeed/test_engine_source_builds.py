@@ -14,6 +14,7 @@ from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import fixtures_of
 from ds_gradfix.verify.trial import STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 PATCHES = {patch.id: patch for patch in discover(DEEPSPEED) if patch.id.startswith(("engine-", "pipeline-"))}
 FIXTURES = {fixture.name: fixture for fixture in fixtures_of(DEEPSPEED)}
 

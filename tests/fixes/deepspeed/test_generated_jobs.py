@@ -12,6 +12,8 @@ from support import require
 
 from ds_gradfix.fixes import DEEPSPEED
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _deepspeed():

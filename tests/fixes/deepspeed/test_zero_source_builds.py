@@ -9,6 +9,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.trial import STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 AFFECTED = "0.18.2+0123abc"
 OTHERS = [f"{release}+0123abc" for release in ("0.15.0", "0.17.2", "0.18.9", "0.19.5")]
 FIXED_UPSTREAM = [patch for patch in REGISTRY.patches(DEEPSPEED) if patch.id.startswith("zero-") and patch.fixed_in]

@@ -28,6 +28,7 @@ from ds_gradfix.verify.fixtures.megatron.parallel import (
 from ds_gradfix.verify.fixtures.megatron.stages import LinearStage, plain
 from ds_gradfix.verify.trial import on_ranks
 
+pytestmark = pytest.mark.slow
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 UNINITIALIZED = {"perform_initialization": False}
 STALE = {"expert_tensor_parallel_size": None}  # as a trainer leaves it that copies its own settings over the config

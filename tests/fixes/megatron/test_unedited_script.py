@@ -11,6 +11,7 @@ import pytest
 import _ds_gradfix_boot
 from ds_gradfix.verify.fixture import is_installed
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import json, sys, torch
 from megatron.core import tensor_parallel

@@ -20,6 +20,7 @@ from ds_gradfix.verify.fixtures.deepspeed.data_parallel import zero
 from ds_gradfix.verify.ranks import RanksCrashed, run_ranks
 from ds_gradfix.verify.trial import on_ranks
 
+pytestmark = pytest.mark.slow
 DATA = torch.randn(jobs.ROWS, 2, 4, generator=torch.Generator().manual_seed(0))
 YAML = """\
 compute_environment: LOCAL_MACHINE

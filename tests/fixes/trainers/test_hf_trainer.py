@@ -11,6 +11,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.ranks import RanksCrashed
 
+pytestmark = pytest.mark.slow
 TOKENS = jobs.random_tokens()
 LABELS = TOKENS.masked_fill(torch.arange(jobs.LENGTH) <= torch.arange(jobs.ROWS)[:, None] % 3, -100)  # unequal counts
 DATA = [{"input_ids": ids, "labels": labels} for ids, labels in zip(TOKENS, LABELS)]

@@ -14,6 +14,7 @@ from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixtures.lightning.accumulation import LightningJob, train
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
 
+pytestmark = pytest.mark.slow
 PATCH = "lightning-accumulation"
 WITHOUT = Plugin(disable=(PATCH,))
 JOB = LightningJob("lightning.pytorch")

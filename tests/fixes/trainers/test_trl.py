@@ -7,6 +7,7 @@ import torch
 import trainer_jobs as jobs
 from trainer_jobs import TOLERANCE, Job, Reference, run
 
+pytestmark = pytest.mark.slow
 BETA, PROMPT, END = 0.5, 2, 2
 
 

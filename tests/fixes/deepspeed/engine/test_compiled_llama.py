@@ -10,6 +10,8 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import RATE, start_engine
 
+pytestmark = pytest.mark.slow
+
 
 def test_compiled_llama():
     require(DEEPSPEED)

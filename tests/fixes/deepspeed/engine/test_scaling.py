@@ -19,6 +19,8 @@ from ds_gradfix.verify.fixtures.deepspeed.data_parallel import Net, squared_erro
 from ds_gradfix.verify.fixtures.deepspeed.half_precision import FP32_SUMS, GROWING_SCALE, STATIC_SCALE
 from ds_gradfix.verify.trial import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def deepspeed():

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as m
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 
+pytestmark = pytest.mark.slow
 SIDES = [
     lambda h: h.sin(),
     lambda h: h.double().cos().sum(1, keepdim=True),

@@ -16,6 +16,8 @@ from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as m
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.fixtures.deepspeed.pipeline_models import Layer, Table, constant, pair
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _deepspeed():

@@ -22,6 +22,7 @@ from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.fixtures.deepspeed.pipeline_models import Layer
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks, run_fixture
 
+pytestmark = pytest.mark.slow
 ROTARY = Pipeline(m.rotary)
 
 

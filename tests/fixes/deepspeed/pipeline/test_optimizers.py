@@ -11,6 +11,8 @@ from ds_gradfix.verify.fixtures.deepspeed import pipeline_models as m
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.fixtures.deepspeed.pipeline_models import Layer, Table
 
+pytestmark = pytest.mark.slow
+
 # config, tolerance: updates are read from the weights, so they carry the weights' rounding
 OPTIMIZERS = {
     "fp32": ({}, 1e-4),

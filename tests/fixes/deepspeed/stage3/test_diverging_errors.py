@@ -21,7 +21,7 @@ from ds_gradfix.verify.fixtures.deepspeed.diverging_ranks import PATCH_ID
 from ds_gradfix.verify.ranks import RanksCrashed
 from ds_gradfix.verify.trial import on_ranks
 
-pytestmark = pytest.mark.usefixtures("enabled")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("enabled")]
 
 
 def assert_raises(work, match, ranks=2):

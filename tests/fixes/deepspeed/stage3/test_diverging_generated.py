@@ -4,6 +4,7 @@ import collections
 import os
 import random
 
+import pytest
 from jobs.job import Action, Config, Job, Model
 from jobs.outcome import outcome_of
 from jobs.strategies import ENTROPY, job_from
@@ -11,6 +12,8 @@ from support import require
 
 from ds_gradfix.fixes import DEEPSPEED
 from ds_gradfix.verify.fixtures.deepspeed.diverging_ranks import PATCH_ID
+
+pytestmark = pytest.mark.slow
 
 
 def diverging_jobs(seed):

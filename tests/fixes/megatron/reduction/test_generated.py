@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+import pytest
 from hypothesis import HealthCheck, Phase, event, given, settings
 from hypothesis import strategies as st
 from megatron_job import WIDTH, Job, Net, Step, run
@@ -12,6 +13,7 @@ from ds_gradfix.fixes import MEGATRON
 from ds_gradfix.verify.ranks import RanksCrashed, RanksHung
 from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
+pytestmark = pytest.mark.slow
 LONG_RUN = int(os.environ.get("DS_GRADFIX_TEST_JOBS", 0))
 ROUNDS = 3
 
