@@ -2,6 +2,7 @@
 
 The contenders take turns on the same two ranks, so that a change in the machine's speed hits them alike. A ratio is the
 median over the rounds, with the middle half of the rounds in brackets.
+The patched step sends its tensors as it would a GPU's.
 """
 
 from __future__ import annotations
@@ -29,7 +30,6 @@ from ds_gradfix.verify.trial import PATCHED, STOCK, on_ranks
 
 Step = Callable[[], Any]
 STEPS, FEWEST_ROUNDS, PROFILED_STEPS, MEMORY_RUNS = 3, 4, 100, 7
-PLUGGED_IN = ("patched", "gpu_route")
 PARTS = {
     "/ds_gradfix/": "ds_gradfix's Python",
     "/deepspeed/": "The framework's Python",
@@ -89,9 +89,9 @@ def by_the_gpu_route(step: Step) -> Step:
 
 
 def make_step(contender: str, workload: Workload) -> Step:
-    if contender == "gpu_route":
+    if contender == "patched":
         return by_the_gpu_route(deepspeed_step(workload, workaround=False))
-    return torch_step(workload) if contender == "torch" else deepspeed_step(workload, workaround=contender == "stock")
+    return torch_step(workload) if contender == "torch" else deepspeed_step(workload, workaround=True)
 
 
 def seconds(step: Step) -> float:
@@ -106,7 +106,7 @@ def take_turns(entries: list[tuple[str, Workload]], duration: float, device: tor
     """For each round, each entry's fastest step."""
 
     def switch_to(contender: str) -> None:
-        ds_gradfix.apply() if contender in PLUGGED_IN else ds_gradfix.revert()
+        ds_gradfix.apply() if contender == "patched" else ds_gradfix.revert()
 
     steps = []
     for contender, workload in entries:
@@ -177,23 +177,23 @@ def peak_memory(step: Step) -> int:
 
 
 def measure(meter: Callable[[Step], Any], contender: str, workload: Workload) -> list[Any]:
-    plugin = PATCHED if contender in PLUGGED_IN else STOCK
+    plugin = PATCHED if contender == "patched" else STOCK
     return on_ranks(DEEPSPEED, lambda device: meter(make_step(contender, workload)), 2, plugin)
 
 
 def report_times(names: list[str], duration: float) -> None:
-    print("| Workload | Patched step | Of stock | Of torch pipelining | Of the GPU route |\n|---|---|---|---|---|")
+    print("| Workload | Patched step | Of stock | Of torch pipelining |\n|---|---|---|---|")
     for name in names:
-        entries = [(who, WORKLOADS[name]) for who in ("patched", "stock", "torch", "gpu_route")]
+        entries = [(who, WORKLOADS[name]) for who in ("patched", "stock", "torch")]
         time_taken, quartiles = ratios(entries, duration)
         cells = " | ".join(f"{median:.2f} ({low:.2f} to {high:.2f})" for low, median, high in quartiles)
         print(f"| `{name}` | {1e3 * time_taken:.0f} ms | {cells} |", flush=True)
 
 
 def report_calls(names: list[str]) -> None:
-    print("\n| Workload | Stock | Patched | Patched, GPU route | Torch pipelining |\n|---|---|---|---|---|")
+    print("\n| Workload | Stock | Patched | Torch pipelining |\n|---|---|---|---|")
     for name in names:
-        counts = [sum(measure(calls, who, WORKLOADS[name])) for who in ("stock", "patched", "gpu_route", "torch")]
+        counts = [sum(measure(calls, who, WORKLOADS[name])) for who in ("stock", "patched", "torch")]
         print(f"| `{name}` | " + " | ".join(f"{count:,}" for count in counts) + " |", flush=True)
 
 
