@@ -75,7 +75,7 @@ def _what_has_run(framework: Framework, patch: Patch, fixtures: list[Fixture]) -
     spans = re.findall(row, (ROOT / "docs" / "support.md").read_text(), re.M)
     shown_on = next((span for span in spans if span != "-"), "")
     if framework is NEURON:
-        return "On [a stand-in](neuron-recv-requires-grad.md#what-has-run). Not on Trainium."
+        return "[On the CPU](neuron-recv-requires-grad.md#what-has-run). Not on Trainium."
     where = "on CPU ranks with gloo"
     if fixtures and all(fixture.races_on for fixture in fixtures):
         where = "on [the emulated device](../docs/emulator.md)"

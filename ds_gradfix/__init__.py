@@ -10,7 +10,7 @@ from .errors import BoundaryError, GradfixError, MismatchError, PatchError, Peer
 from .registry import PatchStatus, State
 from .registry.activity import report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BoundaryError",
     "GradfixError",
