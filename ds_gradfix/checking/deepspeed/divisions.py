@@ -10,6 +10,7 @@ import collections
 import functools
 import math
 import sys
+import weakref
 from typing import Any, Callable, Collection, Iterator, NamedTuple, Sequence
 
 import torch
@@ -60,11 +61,12 @@ class Divisions:
         if engine is None or engine.gradient_accumulation_steps() == 1:
             return hook
         self._may_fire, mark = True, self._mark(tensor)
+        watcher = weakref.ref(self)  # a pipeline keeps its last outputs, and so this hook, after the check has ended
 
         def watched(gradient: torch.Tensor | None) -> Any:
             result = hook(gradient)
-            if result is not None and result is not gradient:
-                self._divided(mark, 1 / engine.gradient_accumulation_steps())
+            if result is not None and result is not gradient and (divisions := watcher()):
+                divisions._divided(mark, 1 / engine.gradient_accumulation_steps())
             return result
 
         return watched
