@@ -87,7 +87,7 @@ class Chains:
             self._chains.pop(seam).remove()
         new = [seam for seam in wanted if seam not in self._chains and isinstance(seam.owner(), ModuleType)]
         held = [each for seam in new for each in (Attribute(seam.owner(), seam.name).get(), seam.beneath_outsiders())]
-        search = search_for(each for each in held if callable(each))
+        search = search_for(filter(callable, held), (seam.owner() for seam in new))
         for seam, entries in wanted.items():
             if seam not in self._chains:
                 self._chains[seam] = _Chain(seam, search)

@@ -6,7 +6,7 @@ import functools
 from typing import Any, Callable, Iterable
 
 from .interceptor import Interceptor, retired_wrappers_of, without_retired_wrappers
-from .places import ABSENT, Attribute, Place, Search, is_own_use
+from .places import ABSENT, Attribute, Place, Search, area_of, is_own_use
 from .states import Unrecognised
 
 
@@ -15,9 +15,10 @@ def _ids_of(function: Any) -> set[int]:
     return {id(function), *map(id, retired_wrappers_of(function))}
 
 
-def search_for(functions: Iterable[Any]) -> Search:
-    """For the functions that are about to be intercepted."""
-    return Search({key for function in functions for key in _ids_of(without_retired_wrappers(function))})
+def search_for(functions: Iterable[Any], modules: Iterable[Any]) -> Search:
+    """For the functions that are about to be intercepted in these modules."""
+    expected = {key for function in functions for key in _ids_of(without_retired_wrappers(function))}
+    return Search(expected, {area_of(module.__name__) for module in modules})
 
 
 class Edits:

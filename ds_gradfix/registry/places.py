@@ -70,13 +70,21 @@ def package_of(owner: type | ModuleType) -> str:
     return (owner.__module__ if isinstance(owner, type) else owner.__name__).partition(".")[0]
 
 
+def area_of(module: str) -> str:
+    """Where a module's functions may be held in tables and defaults: in its package, or in its part of torch."""
+    parts = module.split(".", 2)
+    return ".".join(parts[: 1 + (parts[0] == "torch")])
+
+
 def holders(owner: Any, targets: Ids) -> list[Place]:
     """For a method, search its class and the subclasses. For a function, search the loaded modules."""
     if isinstance(owner, type):
         return [place for kind in _family(owner) for place in _within(kind, targets)]
-    if not isinstance(owner, ModuleType):
-        return []
-    package = package_of(owner)
+    return _in_modules({area_of(owner.__name__)}, targets) if isinstance(owner, ModuleType) else []
+
+
+def _in_modules(areas: AbstractSet[str], targets: Ids) -> list[Place]:
+    """In these areas it looks into classes, tables and defaults too."""
     found: list[Place] = []
     # Listing the items could start the collector, or another thread, and either may import a module.
     for name, module in sys.modules.copy().items():
@@ -84,7 +92,7 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
             continue
         # Reading `__dict__` the usual way would wake a lazily loaded module.
         namespace = object.__getattribute__(module, "__dict__")
-        if name.partition(".")[0] != package:
+        if area_of(name) not in areas:
             found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
             continue
         found += _within(module, targets)
@@ -97,16 +105,16 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
 class Search:
     """`holders`, for many functions in a row. One pass over the loaded modules finds all that are `expected`."""
 
-    def __init__(self, expected: Ids = frozenset()) -> None:
-        self._expected = expected
-        self._by_package: dict[str, list[Place]] = {}
+    def __init__(self, expected: Ids = frozenset(), areas: AbstractSet[str] = frozenset()) -> None:
+        self._expected, self._areas = expected, areas
+        self._found: list[Place] | None = None
 
     def holders(self, owner: Any, targets: Ids) -> list[Place]:
         if not (isinstance(owner, ModuleType) and targets <= self._expected):
             return holders(owner, targets)
-        if (package := package_of(owner)) not in self._by_package:
-            self._by_package[package] = holders(owner, self._expected)
-        return [place for place in self._by_package[package] if id(place.get()) in targets]
+        if self._found is None:
+            self._found = _in_modules(self._areas, self._expected)
+        return [place for place in self._found if id(place.get()) in targets]
 
 
 def _family(kind: type) -> Iterator[type]:
