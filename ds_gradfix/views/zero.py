@@ -70,6 +70,7 @@ class Zero(AnyZero, Protocol):
 
     # With offload:
     cpu_offload: bool
+    local_overflow: bool
     single_partition_of_fp32_groups: list[torch.Tensor]
     accumulated_grads_in_cpu: dict[int, torch.Tensor]  # by parameter; from 0.19.8 possibly by group
 
@@ -113,7 +114,9 @@ def reduces_in_hooks(optimizer: Zero) -> bool:
 
 
 def is_complete(optimizer: Zero, param: Param) -> bool:
-    return getattr(param, TILED, True) and optimizer.get_param_gradient_attribute(param) is not None
+    """It runs for every gradient, and so calls nothing."""
+    gradient = param.grad_accum if optimizer.use_grad_accum_attribute else param.grad
+    return gradient is not None and (TILED not in param.__dict__ or param.__dict__[TILED])
 
 
 def replicas_of(optimizer: AnyZero) -> int:

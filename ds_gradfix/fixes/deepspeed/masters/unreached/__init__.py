@@ -23,7 +23,7 @@ PATCH = Patch(
     silent=True,
     changes_numbers="a parameter that no rank's loss has reached keeps its weights and moments in that step",
     only_if="some steps leave a trainable parameter unused, or the script freezes one after initialize",
-    protocol=1,
+    protocol=2,
     probe=lambda: TAKE_STEP.expect(uses=["optimizer", "step"]),
     handlers=(
         Handler(INIT, _handlers.start_marking),

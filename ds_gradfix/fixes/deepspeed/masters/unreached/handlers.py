@@ -33,7 +33,7 @@ class _Keeper:
         self.marks = Marks(optimizers.parameters())
         self.is_due = False  # the engine's update has begun, and the ranks have yet to agree
         self._unreached: frozenset[int] = frozenset()
-        self._pieces: dict[int, tuple[Piece, ...]] = {}  # by the master's id, while any parameter is unreached
+        self._pieces: dict[int, tuple[Piece, ...]] = {}  # by the master's id, once a parameter has been unreached
         self._undo: list[Undo] = []
         # What last needed no holding, and so will not while it stays unreached, and the optimizer's states then.
         self._at_rest: tuple[frozenset[int], Any] = frozenset(), None
@@ -49,7 +49,7 @@ class _Keeper:
             self._at_rest = unreached, optimizer.state
             return
         self._unreached, self._at_rest = unreached, (unreached, optimizer.state if wrapper.is_flat else None)
-        self._pieces = {id(master): pieces for master, pieces in wrapper.masters()}
+        self._pieces = self._pieces or {id(master): pieces for master, pieces in wrapper.masters()}
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if (engine := self._engine()) is None:
@@ -77,7 +77,7 @@ class _Keeper:
             self._undo.pop()()
 
     def start_afresh(self) -> None:
-        self.is_due, self._unreached, self._pieces = False, frozenset(), {}
+        self.is_due, self._unreached = False, frozenset()
         self.marks.clear()
 
     def remove(self) -> None:

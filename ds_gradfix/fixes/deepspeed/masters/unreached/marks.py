@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from operator import attrgetter
 from typing import AbstractSet, Any, Sequence
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .....views.parameter import Param
+from ...zero._collectives import least_over_ranks
 
 
 def _mark_when_reached(param: Param, reached: dict[int, Any]) -> Any:
@@ -55,12 +57,18 @@ class Marks:
         missed = self._hooks.keys() - self._reached.keys()
         if dist.get_world_size(group) == 1:
             return frozenset(missed)
-        if missed:
-            flags = torch.tensor([id(param) in missed for param in self._params], dtype=torch.uint8).to(device)
-        else:
-            flags = torch.zeros(len(self._params), dtype=torch.uint8, device=device)
-        dist.all_reduce(flags, dist.ReduceOp.MIN, group)
-        return frozenset(id(param) for param, flag in zip(self._params, flags.tolist() if missed else ()) if flag)
+        # Ranks nearly always miss the same ones, or one of them misses none. Three numbers then settle it.
+        if not missed:
+            dist.all_reduce(torch.zeros(3, dtype=torch.int64, device=device), dist.ReduceOp.MIN, group)
+            return frozenset()
+        flags = list(map(missed.__contains__, map(id, self._params)))
+        digest = hash(tuple(flags)) >> 2  # alike in every process
+        all_miss_some, least, negated_most = least_over_ranks([True, digest, -digest], group)
+        if not all_miss_some:
+            return frozenset()
+        if least != -negated_most:
+            flags = list(map(bool, least_over_ranks(flags, group)))
+        return frozenset(map(id, itertools.compress(self._params, flags)))
 
     def remove(self) -> None:
         for hook in self._hooks.values():

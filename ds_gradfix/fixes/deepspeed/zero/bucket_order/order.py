@@ -77,6 +77,11 @@ class BucketOrder:
             send(optimizer, param, i)
         elif (running and running.stays_in_grad) or not is_complete(optimizer, param):
             return
+        elif (
+            self.arrived and self.order[self.turn : self.turn + 1] == [number] and self._leads_line and not self.waiting
+        ):
+            self.turn, self.arrived[number], self.sent[number] = self.turn + 1, None, True  # as nearly all are
+            send(optimizer, param, i)
         elif not self.sent[number]:
             self._take(optimizer, number, send)
         # ZeRO-1 without overlap goes through all parameters, and comes across those that were sent in their turn.

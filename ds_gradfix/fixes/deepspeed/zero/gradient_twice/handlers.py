@@ -16,7 +16,7 @@ from .....views.compiler import never_compiled
 from .....views.engine import Engine
 from .....views.parameter import Param
 from .....views.stage3 import Stage3, bucket_to_reduce
-from .....views.zero import TILED, Zero, at_boundary, is_complete, uses_muon
+from .....views.zero import TILED, Zero, at_boundary, uses_muon
 from ...engine.lifetime import HANDSHAKE
 from ...passes.record import OF_OPTIMIZER
 from .._collectives import least_over_ranks
@@ -48,15 +48,14 @@ class _Repeats:
     @never_compiled  # DeepSpeed's reduction may not compile once it has met buckets of several shapes
     def receive(self, send: Send, optimizer: Zero, param: Param, i: int) -> None:
         number, group, running = optimizer.param_id[id(param)], i, self._passes.running
-        is_plain = not (optimizer.use_grad_accum_attribute or param.grad is None or TILED in param.__dict__)
         if self.sending or not (optimizer.partition_gradients or at_boundary(optimizer)):
             send(optimizer, param, group)
         elif number in self.set_aside:
             self._take_late(number, param, group)
-        elif not getattr(param, TILED, True):
+        elif TILED in param.__dict__ and not param.__dict__[TILED]:
             # More tiles will add to it. Before 0.18.6 it would take room in a bucket that does not list it.
             return
-        elif not is_plain and not is_complete(optimizer, param):
+        elif (param.grad_accum if optimizer.use_grad_accum_attribute else param.grad) is None:
             send(optimizer, param, group)
         # ZeRO-1 has room for all the gradients, so its first pass can simply wait.
         elif number in self.repeated or (self.learning and not optimizer.partition_gradients):

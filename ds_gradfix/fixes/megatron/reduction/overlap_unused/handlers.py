@@ -74,7 +74,8 @@ def count_gradient(original: Original, group: BucketGroup, param: torch.nn.Param
     if slot is None:
         return original(group, param, *args, **kwargs)
     queue = slot.queue
-    queue.resume()
+    if queue.is_finished:
+        queue.resume()
     if slot.launched:
         slot.missed = param
     elif group.is_last_microbatch:

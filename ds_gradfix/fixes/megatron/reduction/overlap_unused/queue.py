@@ -81,7 +81,7 @@ class Queue:
     def _begin(self, skipped_clearing: bool) -> None:
         self._skipped_clearing = skipped_clearing
         self.arrivals = 0
-        self.sent = self._finished = False
+        self.sent = self.is_finished = False
         self._waiting = collections.deque(self._order)
         for slot in self.slots.values():
             slot.reset()
@@ -97,8 +97,8 @@ class Queue:
 
     def resume(self) -> None:
         """Begin a step without `zero_grad_buffer`, if the last one is over. As on stock, it has no overlap."""
-        for queue in self.chunks if self._finished else ():
-            if queue._finished:
+        for queue in self.chunks if self.is_finished else ():
+            if queue.is_finished:
                 for group, slot in queue.slots.items():
                     slot.carried += sum(slot.arrived.values())
                     if vars(group).get(_IS_REDUCED):  # newer releases would never reduce the group again
@@ -108,7 +108,7 @@ class Queue:
 
     def look_for_old_sums(self) -> None:
         """Before a forward pass with no `zero_grad_buffer` since the last step: note if the buffers are nonzero."""
-        if self._finished and self.slots:
+        if self.is_finished and self.slots:
             self._held_sums = torch.stack(
                 [each.grad_data.any() for group in self.slots for each in group.buckets]
             ).any()
@@ -140,7 +140,7 @@ class Queue:
     def launch_complete(self, *args: Any, **kwargs: Any) -> None:
         """Launch up to the first group that still waits for a gradient."""
         for queue in self.chunks:
-            if queue._skipped_clearing or queue._finished:
+            if queue._skipped_clearing or queue.is_finished:
                 return
             while queue._waiting:
                 slot = queue.slots[queue._waiting[0]]
@@ -157,9 +157,9 @@ class Queue:
 
     def finish(self, before_collective: Callable[[], None]) -> None:
         """Learn from the step. Every rank must call this at the same point, since they may agree on a new order."""
-        self._finished = True
+        self.is_finished = True
         self._learn_counts()
-        if all(queue._finished for queue in self.chunks):
+        if all(queue.is_finished for queue in self.chunks):
             for queue in self.chunks:
                 queue._learn_order(before_collective)
 
