@@ -44,7 +44,7 @@ def code_of(patch: Patch) -> Path:
 
 
 def fixtures_for(framework: Framework, patch: Patch) -> list[tuple[Fixture, Path]]:
-    proofs = [fixture for fixture in fixtures_of(framework) if fixture.proves == patch.id]
+    proofs = [fixture for fixture in fixtures_of(framework) if patch.id in (fixture.proves, fixture.speeds)]
     files = {id(fixture): path for path, names in _our_modules() for fixture in names.get("FIXTURES", ())}
     return [(fixture, files[id(fixture)]) for fixture in proofs]
 

@@ -12,7 +12,9 @@ from typing import Any
 
 DYNAMO = "torch._dynamo"
 _PACKAGE = Path(__file__).parents[1]
-_AREAS = "_overrides autocast checkpoint engine masters muon norms passes precision schedulers stage3 streams zero"
+_AREAS = (
+    "_overrides autocast checkpoint engine masters muon norms passes precision schedulers speed stage3 streams zero"
+)
 _ELSEWHERE = "boundary checking peers registry/events views/clear_watch views/graph views/layout views/wrappers"
 _SKIPPED = (*_ELSEWHERE.split(), *(f"fixes/deepspeed/{area}" for area in _AREAS.split()))
 

@@ -80,6 +80,11 @@ def words_of(functions: Iterable[FunctionType]) -> set[str]:
     return {word for function in functions for word in _words_in(function.__code__)}
 
 
+def names_in(code: CodeType) -> set[str]:
+    """Its attributes and globals alone."""
+    return set(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
 def _words_in(constant: Any) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant

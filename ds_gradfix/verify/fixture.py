@@ -35,6 +35,7 @@ class Fixture(NamedTuple):
     gpu_only: bool = False
     races_on: str = ""  # if the fault is a race between streams: the releases on which the emulated device shows it
     tries_the_check: bool = False
+    speeds: str = ""  # the speed patch with which it costs the host less
 
     def is_hidden_on(self, version: str | None) -> bool:
         return bool(self.hidden_on) and may_hold(self.hidden_on, version)

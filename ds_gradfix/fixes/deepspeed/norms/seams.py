@@ -9,12 +9,13 @@ from ..zero.seams import OPTIMIZER as _ZERO
 
 ZERO_NORM = Seam(f"{_ZERO}.scaled_global_norm")
 ZERO_HOST_NORM = Seam(
-    f"{_ZERO}.complete_grad_norm_calculation_for_cpu_offload", order=("zero-nonfinite-norm", "zero-offload-edited-norm")
+    f"{_ZERO}.complete_grad_norm_calculation_for_cpu_offload",
+    order=("zero-nonfinite-norm", "zero-offload-edited-norm", "speed-offload-waits"),
 )
 ZERO_MARK_NORM = Seam(
     "deepspeed.runtime.zero.stage_1_and_2:mask_nan_or_inf_with_val_inplace", optional=True, aliased=False
 )
-ZERO_HAS_OVERFLOW = Seam(f"{_ZERO}.has_overflow")
+ZERO_HAS_OVERFLOW = Seam(f"{_ZERO}.has_overflow", order=("zero-stage1-overflow", "speed-offload-waits"))
 ZERO_STATE = Seam(f"{_ZERO}.state_dict")
 ZERO_SET_GRADIENT = Seam(
     "deepspeed.utils.tensor_fragment:set_full_hp_grad",

@@ -34,7 +34,7 @@ KEEP_GRADIENT = Seam(
 ADD_ON_HOST = Seam(
     f"{OPTIMIZER}.async_accumulate_grad_in_cpu_via_gpu", order=("zero-fp32-sums", "zero-offload-accumulation")
 )
-RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers")
+RESET_HOST = Seam(f"{OPTIMIZER}.reset_cpu_buffers", order=("zero-offload-unused", "speed-offload-waits"))
 
 STEP = Seam(
     f"{OPTIMIZER}.step",
@@ -52,4 +52,6 @@ STEP = Seam(
 BF16_INIT = Seam("deepspeed.runtime.bf16_optimizer:BF16_Optimizer.__init__")
 LIST_FROZEN = Seam(f"{ENGINE}._get_zero_frozen_param_attributes")
 FLATTEN = Seam(f"{OPTIMIZER}.flatten_dense_tensors_aligned")
-COUNT_USED = Seam("deepspeed.runtime.utils:count_used_parameters_in_backward")
+COUNT_USED = Seam(
+    "deepspeed.runtime.utils:count_used_parameters_in_backward", order=("zero-hook-count", "speed-hook-count")
+)
