@@ -124,7 +124,7 @@ def _ticks_if_all_asleep(processes: list[Any]) -> int | None:
         if any(child.status() == psutil.STATUS_RUNNING for rank in ranks for child in rank.children(recursive=True)):
             return None
         main_threads = [thread for rank in ranks for thread in rank.threads() if thread.id == rank.pid]
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return None
     ticks = round(100 * sum(thread.user_time + thread.system_time for thread in main_threads))
     return ticks if len(main_threads) == len(ranks) else None  # only Linux tells which thread is the main one

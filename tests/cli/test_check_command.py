@@ -121,7 +121,7 @@ def test_what_an_in_place_launcher_saves_does_not_turn_the_patches_off(user_with
 )
 def test_bad_input_exits_with_2(user, arguments, message):
     done = user.check(*arguments)
-    assert (done.returncode, message in done.stderr) == (2, True)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert [*user.work.iterdir(), *user.tmp.iterdir()] == []
 
 

@@ -34,6 +34,7 @@ class Watch:
             self._before(engine, "_take_model_step", self.end_step)
         elif framework is MEGATRON:
             self._before(importlib.import_module(_SCHEDULES), "forward_step", self.begin_micro_batch)
+            self._before(importlib.import_module("megatron.core.optimizer").ChainedOptimizer, "step", self.end_step)
 
     @staticmethod
     def _before(owner, name, mark):

@@ -11,6 +11,7 @@ import transformers
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # stand-in: on the CPU it would compile C++
 sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+torch.manual_seed(0)
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, use_cache=False, **sizes))
 buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
 arguments = transformers.TrainingArguments(

@@ -89,7 +89,7 @@ class Watcher:
             return False
         self._searched_at = time.monotonic()
         for process in set(job.processes()) - self._reached if psutil.LINUX else ():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):  # psutil raises either for a process that is just ending
                 files = [mapping.path for mapping in process.memory_maps()]
                 if any(file.endswith(trial.ORDER) for file in files):
                     self._reached.add(process)

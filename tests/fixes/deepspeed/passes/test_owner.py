@@ -41,7 +41,8 @@ def test_nobody_else_handles_a_passs_seams():
 
 def test_a_plain_zero2_step_enters_few_handlers_and_frames():
     def work(device):
-        patches, engine = REGISTRY.patches(DEEPSPEED), start_engine(Net(), zero(2))
+        # A speed patch runs in place of DeepSpeed's function, and so adds nothing to follow.
+        patches, engine = [each for each in REGISTRY.patches(DEEPSPEED) if each.mends], start_engine(Net(), zero(2))
         declared = [each for patch in patches for part in patch.parts for each in part.handlers]
         declared += [each for patch in patches for each in patch.listeners]
         codes = {getattr(loaded(each.function), "__code__", None) for each in declared}
