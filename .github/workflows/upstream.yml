@@ -28,3 +28,4 @@ jobs:
           python-version: "3.11"
       - run: ci/test-release 0.18.4 tests/fixes/trainers tests/cli/test_check_launchers.py
       - run: PYTHONPATH=$PWD/.releases/deepspeed-0.18.4 ci/test-emulated -k "deepspeed and (test_fixture or test_stream_races)" || [ $? = 77 ]
+      - run: ci/test-trainers -k sft || [ $? = 77 ]
