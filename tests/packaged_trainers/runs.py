@@ -17,6 +17,14 @@ STAND_INS = CHECKOUT / "tests" / "stand_ins"
 RANKS, ACCUMULATION, STEPS = 2, 4, 3
 BATCH = RANKS * ACCUMULATION  # all the data, so that the order in which a trainer deals it out does not matter
 TOLERANCE = 1e-3  # an update is the difference of two fp32 weights
+TRAINING_ARGUMENTS = {  # for the trainers that are built on Hugging Face's
+    "output_dir": "out",
+    "report_to": "none",
+    "per_device_train_batch_size": 1,
+    "gradient_accumulation_steps": ACCUMULATION,
+    "max_steps": STEPS,
+    "lr_scheduler_type": "constant",
+}
 OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "USE_HF": 1}
 
 

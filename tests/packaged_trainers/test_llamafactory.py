@@ -4,22 +4,17 @@ import json
 
 import pytest
 
-from packaged_trainers.runs import ACCUMULATION, BATCH, STEPS, Trainer, rows
+from packaged_trainers.runs import BATCH, TRAINING_ARGUMENTS, Trainer, rows
 
 SETTINGS = {
+    **TRAINING_ARGUMENTS,
     "model_name_or_path": "model",
     "do_train": True,
     "dataset_dir": ".",
     "dataset": "data",
     "template": "empty",
-    "output_dir": "out",
     "overwrite_output_dir": True,
-    "report_to": "none",
     "save_strategy": "no",
-    "per_device_train_batch_size": 1,
-    "gradient_accumulation_steps": ACCUMULATION,
-    "max_steps": STEPS,
-    "lr_scheduler_type": "constant",
 }
 
 

@@ -4,21 +4,16 @@ import json
 
 import pytest
 
-from packaged_trainers.runs import ACCUMULATION, BATCH, RANKS, STEPS, Trainer, rows
+from packaged_trainers.runs import BATCH, RANKS, TRAINING_ARGUMENTS, Trainer, rows
 
 SETTINGS = {
+    **TRAINING_ARGUMENTS,
     "model": "model",
     "model_type": "llama",
     "template": "dummy",
     "dataset": "data.json",
-    "output_dir": "out",
-    "report_to": "none",
     "save_only_model": True,
     "dataloader_num_workers": 0,
-    "per_device_train_batch_size": 1,
-    "gradient_accumulation_steps": ACCUMULATION,
-    "max_steps": STEPS,
-    "lr_scheduler_type": "constant",
 }
 
 
