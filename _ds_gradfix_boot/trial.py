@@ -62,6 +62,7 @@ def join() -> None:
     membership = Membership(folder)
     order = membership.order
     options = [f"steps={order['steps']}", "raise=0", *(f"accept={kind}" for kind in order["accept"])]
+    options += ["deep"] * order["deep"]
     overrides.update(DS_GRADFIX=str(int(order["patched"])), DS_GRADFIX_CHECK=",".join(options))
     sys.excepthook = functools.partial(membership.post_error, sys.excepthook)
     when_imported("torch", functools.partial(_follow_training, membership))

@@ -124,10 +124,11 @@ class Checks:
         return result
 
     def _follow(self, model: Any, optimizer: Any, by_flag: options.CheckOptions | None, standing: Any) -> None:
-        """The variable has the last word. What the flag accepts stays accepted."""
+        """The variable has the last word. What the flag accepts stays accepted, and a deep check stays deep."""
         by_variable = options.from_environment()
         if by_variable and by_variable.steps and by_flag:
-            by_variable = by_variable._replace(accept=tuple(sorted({*by_variable.accept, *by_flag.accept})))
+            accept = tuple(sorted({*by_variable.accept, *by_flag.accept}))
+            by_variable = by_variable._replace(accept=accept, deep=by_variable.deep or by_flag.deep)
         asked = by_variable or by_flag
         wanted = asked or (
             options.CheckOptions() if self.by_default and not self._registry.selection.off_because else options.OFF

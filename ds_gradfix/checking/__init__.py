@@ -18,6 +18,7 @@ def check(
     every: int | None = None,
     raise_on_mismatch: bool = False,
     accept: Collection[str] = (),
+    deep: bool = False,
 ) -> Check:
     """Judge the next `steps` optimizer steps and, with `every`, one step in so many after those. Call it on all ranks.
 
@@ -25,8 +26,10 @@ def check(
     no bit, and works with the patches on or off. It replaces the default check; one that was asked for is returned.
     With `raise_on_mismatch`, all ranks raise `MismatchError`, before the wrong update where that is possible.
     `accept` lists kinds of mismatch in the loss or the loop that the script means.
+    With `deep`, the first step also proves the model's own backward pass, at several times its cost.
     """
-    options = from_mapping({"steps": steps, "every": every, "raise": raise_on_mismatch, "accept": accept}, "check()")
+    given = {"steps": steps, "every": every, "raise": raise_on_mismatch, "accept": accept, "deep": deep}
+    options = from_mapping(given, "check()")
     from .start import start
 
     return start(model, optimizer, options)

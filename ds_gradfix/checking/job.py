@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Protocol
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from .hooks import Hooks
     from .judging.evidence import Rules
     from .ledger import Ledger
+
+
+class Sharing(NamedTuple):
+    """Who computes a rank's loss with it."""
+
+    tensor_group: dist.ProcessGroup | None  # None without tensor parallelism
+    sequence_ranks: int  # each has a part of a sequence, and either its part of the loss or the whole
 
 
 class Job(Protocol):
@@ -35,6 +42,8 @@ class Job(Protocol):
 
     def layout(self) -> Layout:
         """Raises `UnknownLayout`."""
+
+    def sharing(self) -> Sharing: ...
 
     def rules(self) -> Rules:
         """The rules of the step that is about to be taken."""

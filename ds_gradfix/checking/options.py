@@ -10,10 +10,12 @@ from ..errors import SettingsError
 from ..variables import WORDS, switch
 
 VARIABLE = "DS_GRADFIX_CHECK"
-# The kinds of mismatch that PyTorch would share, and that a script may therefore mean.
+# The kinds of mismatch that lie in the script or the model, and that may therefore be meant.
 MEAN_OF_MEANS, LOSS_FACTOR, LOOP_COUNT, RECOMPUTATION = "mean-of-means", "loss-factor", "loop-count", "recomputation"
-ACCEPTABLE = (MEAN_OF_MEANS, LOSS_FACTOR, LOOP_COUNT, RECOMPUTATION)
-_KEYS = ("steps", "every", "raise", "accept")
+CUSTOM_BACKWARD, SLOPE = "custom-backward", "slope"
+ACCEPTABLE = (MEAN_OF_MEANS, LOSS_FACTOR, LOOP_COUNT, RECOMPUTATION, CUSTOM_BACKWARD, SLOPE)
+_KEYS = ("steps", "every", "raise", "accept", "deep")
+_SWITCHES = ("raise", "deep")
 
 
 class CheckOptions(NamedTuple):
@@ -21,6 +23,7 @@ class CheckOptions(NamedTuple):
     every: int | None = None
     raises: bool | None = None  # None: only if the job is certainly wrong
     accept: tuple[str, ...] = ()
+    deep: bool = False
 
 
 OFF = CheckOptions(steps=0)
@@ -30,9 +33,9 @@ def from_mapping(given: Mapping[str, Any], where: str) -> CheckOptions:
     for key, value in given.items():
         if key not in _KEYS:
             raise SettingsError(f"unknown key {key!r} in {where}; the keys are {', '.join(map(repr, _KEYS))}")
-        if key == "raise":
+        if key in _SWITCHES:
             if not isinstance(value, bool):
-                raise SettingsError(f"'raise' of {where} must be true or false, not {value!r:.80}")
+                raise SettingsError(f"{key!r} of {where} must be true or false, not {value!r:.80}")
         elif key == "accept":
             if not isinstance(value, (list, tuple, set, frozenset)) or any(each not in ACCEPTABLE for each in value):
                 kinds = ", ".join(map(repr, ACCEPTABLE))
@@ -40,7 +43,8 @@ def from_mapping(given: Mapping[str, Any], where: str) -> CheckOptions:
         elif (type(value) is not int or value < 1) and (key, value) != ("every", None):
             raise SettingsError(f"{key!r} of {where} must be a positive integer, not {value!r:.80}")
     accept = tuple(sorted(set(given.get("accept", ()))))
-    return CheckOptions(given.get("steps", CheckOptions().steps), given.get("every"), given.get("raise"), accept)
+    steps = given.get("steps", CheckOptions().steps)
+    return CheckOptions(steps, given.get("every"), given.get("raise"), accept, given.get("deep", False))
 
 
 def from_config(value: Any, where: str) -> CheckOptions:
@@ -60,7 +64,7 @@ def from_environment() -> CheckOptions | None:
     given: dict[str, Any] = {"raise": True} if switch("DS_GRADFIX_STRICT") else {}
     for item in [] if text in WORDS else (f"steps={text}" if text.isdecimal() else text).replace(",", " ").split():
         key, has_value, value = item.partition("=")
-        if key == "raise":
+        if key in _SWITCHES:
             given[key] = WORDS.get(value, value) if has_value else True
         elif key == "accept":
             given.setdefault(key, []).append(value)

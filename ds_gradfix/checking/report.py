@@ -11,6 +11,7 @@ from .audit.findings import Finding
 MATCH, MISMATCH, NOT_CHECKED = "match", "mismatch", "not checked"
 GRADIENT, WEIGHTS = "gradient", "weights"
 LOSS = "(the loss)"  # in the place of a parameter's name
+BUSY = "another engine's deep check was running"
 Key = Tuple[str, Optional[int]]  # a parameter's name and stage
 
 
@@ -37,6 +38,20 @@ class LossWeight(NamedTuple):
     wanted: float
 
 
+class Depth(NamedTuple):
+    """How far the deep check got."""
+
+    step: int = 0
+    covered: int = 0  # of the `parameters` that got a gradient
+    parameters: int = 0
+    operations: int = 0  # on all ranks
+    unfollowed: int = 0  # of those
+    functions: int = 0  # the kinds of custom ones that were judged
+    error: float = 0.0  # of the whole gradient
+    tolerance: float = 0.0
+    reason: str = ""  # why it has no verdict
+
+
 @dataclasses.dataclass
 class Report:
     steps: list[int] = dataclasses.field(default_factory=list)  # those that were judged
@@ -54,10 +69,18 @@ class Report:
     loss_weights: list[LossWeight] = dataclasses.field(default_factory=list)  # of the last judged step
     not_covered: list[str] = dataclasses.field(default_factory=list)
     reason: str = "no optimizer step has been taken"  # why nothing was judged, or the check gave up
+    depth: Depth | None = None  # of a deep check, once it has judged a step
+
+    @property
+    def why_not_checked(self) -> str:
+        if not self.steps:
+            return self.reason
+        has_failed = self.depth is not None and self.depth.reason and not self.findings
+        return f"the deep check has no verdict: {self.depth.reason}" if self.depth and has_failed else ""
 
     @property
     def verdict(self) -> str:
-        return MISMATCH if self.findings else MATCH if self.steps else NOT_CHECKED
+        return MISMATCH if self.findings else NOT_CHECKED if self.why_not_checked else MATCH
 
     def note(self, gap: str) -> None:
         if gap not in self.not_covered:

@@ -23,7 +23,7 @@ from .judging.step import NOTHING_ARRIVED, Judge, Judgement
 from .ledger import Ledger
 from .ledger.doubts import Doubts, as_failure
 from .options import CheckOptions
-from .report import Mismatch, Report
+from .report import BUSY, Mismatch, Report
 from .window import CheckedStep, Window
 
 MOST_DOUBTED_STEPS = 5  # in a row
@@ -68,6 +68,7 @@ class Check:
         self._window = Window(job, ledger, at_step_start=False)
         job.follow_steps(self._edits, self._around_step, self._job_ended)
         self._checkers.sign_in(ledger.layout.device)
+        self._go_deep_if_due(job)
         _running.add(self)
 
     @property
@@ -88,7 +89,7 @@ class Check:
     @property
     def reason(self) -> str:
         """Why the verdict is "not checked"."""
-        return "" if self.report.steps else self.report.reason
+        return self.report.why_not_checked
 
     def __str__(self) -> str:
         return "\n  ".join(words.lines(self.report))
@@ -157,23 +158,30 @@ class Check:
         result = self._take_checked(step, job, ledger) if is_checked or self._doubted else step()
         if self._window is None and not self.finished and self._is_sampled(job.steps_taken + 1):
             self._window = Window(job, ledger, at_step_start=True)
+        self._go_deep_if_due(job)
         return result
+
+    def _go_deep_if_due(self, job: Job) -> None:
+        """For the next step, until one has counted."""
+        depth = self.report.depth
+        if self.options.deep and self._window is not None and (depth is None or depth.reason == BUSY):
+            self._window.go_deep(job, f"{self.key}/deep from {job.steps_taken}")
 
     def _is_sampled(self, number: int) -> bool:
         return self.options.every is not None and number % self.options.every == 0
 
     def _take_checked(self, step: Callable[[], Any], job: Job, ledger: Ledger) -> Any:
+        if self._window is not None:
+            self._window.end_passes()
         try:
             self._checkers.roll_call()
             if self._judge is None:
                 with self._checkers.together():
-                    self._judge = Judge(ledger, self._checkers, self.options)
+                    self._judge = Judge(ledger, self._checkers, self.options, job.sharing())
         except Abandoned as abandoned:
             self._give_up(str(abandoned))
         if (judge := self._judge) is None:
             return step()
-        if self._window is not None:
-            self._window.note_unseen_work()
         stops = functools.partial(self._stops, job) if self.options.raises or ledger.may_stop else None
         checked, was_judged = CheckedStep(job, ledger, judge, self._checkers, stops), False
         try:

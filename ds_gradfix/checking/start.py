@@ -27,7 +27,7 @@ def start(
     is_asked_for: bool = True,
 ) -> Check:
     job, check = job_of(model, optimizer), running_on(model, optimizer)
-    if check is not None and is_asked_for and check in _unasked:
+    if check is not None and is_asked_for and (check in _unasked or options.deep > check.options.deep):
         check.make_way()
     if check is None or check.finished:
         check = _checks[_key(model, optimizer)] = Check(job, options, standing)

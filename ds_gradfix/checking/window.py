@@ -6,6 +6,7 @@ from typing import Any, Callable
 
 import torch
 
+from ..registry import Edits
 from .checkers import Abandoned, Checkers
 from .graphs import GRAPHS, UNSEEN
 from .hooks import Hooks, ObserverEdits
@@ -20,7 +21,7 @@ class Window:
     def __init__(self, job: Job, ledger: Ledger, at_step_start: bool) -> None:
         self._hooks, self._edits = Hooks(ledger.doubts), ObserverEdits()
         self._input_hooks, self._ledger = self._hooks.child(), ledger
-        self._unseen = GRAPHS.unseen
+        self._unseen, self._deep_edits = GRAPHS.unseen, Edits()
         with ledger.doubts:
             ledger.turn_page()
             ledger.produced.attach(self._hooks)
@@ -28,7 +29,18 @@ class Window:
             if not at_step_start:
                 ledger.inputs.watch(job.roots(), job.reader(), self._input_hooks)
 
-    def note_unseen_work(self) -> None:
+    def go_deep(self, job: Job, key: str) -> None:
+        """Until `end_passes`. `key` is the same on all ranks, and differs from step to step."""
+        with self._ledger.doubts:
+            from .deep.tracer import Tracer
+
+            tracer = Tracer(self._ledger.layout, job.sharing().tensor_group is not None, key)
+            self._deep_edits.on_undo(tracer.stop)
+            self._ledger.trace = tracer.trace
+
+    def end_passes(self) -> None:
+        """As an optimizer step begins."""
+        self._deep_edits.undo()
         if self._unseen != GRAPHS.unseen:
             self._ledger.doubts.add(UNSEEN)
 
@@ -40,6 +52,7 @@ class Window:
             self._ledger.inputs.forget()
 
     def close(self) -> None:
+        self._deep_edits.undo()
         self._hooks.remove()
         self._edits.undo()
 

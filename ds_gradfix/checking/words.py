@@ -8,8 +8,8 @@ import re
 from typing import Iterable, Sequence
 
 from .audit.findings import counted, listed
-from .options import ACCEPTABLE
-from .report import GRADIENT, MATCH, MISMATCH, Key, LossWeight, Mismatch, Report, is_a_factor
+from .options import ACCEPTABLE, CUSTOM_BACKWARD, SLOPE
+from .report import GRADIENT, MISMATCH, Key, LossWeight, Mismatch, Report, is_a_factor
 
 _MOST_GROUPS = 4
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
@@ -21,17 +21,35 @@ def lines(report: Report) -> list[str]:
         said = mismatch([each for each in report.findings if each.step == report.findings[0].step], report)
         if later := sorted({each.step for each in report.findings})[1:]:
             said[0] += f" (and in {_numbered('step', later)})"
-    elif report.verdict == MATCH:
+    elif report.steps:
         what = f"{counted(len(report.parameters), 'parameter')} in {_numbered('step', report.steps)}"
         said = [f"match: {what}, largest error {report.worst_error:.1g} ({_tolerance(report)}); {_loss(report)}"]
+        if report.why_not_checked:
+            said = [f"not checked: {report.why_not_checked}", f"otherwise a {said[0]}"]
     else:
         return [f"not checked: {report.reason}"]
     return [
         *said,
+        *_depth(report),
         *audit(report),
         *(f"note: {note}" for note in report.notes),
         *(f"not covered: {gap}" for gap in gaps(report)),
     ]
+
+
+def _depth(report: Report) -> list[str]:
+    if (depth := report.depth) is None or report.why_not_checked:
+        return []
+    if depth.reason:
+        return [f"deep: not checked: {depth.reason}"]
+    operations = f"{depth.operations:,} operations"
+    extent = [
+        f"{depth.covered} of {counted(depth.parameters, 'parameter')}",
+        f"{depth.operations - depth.unfollowed:,} of {operations}" if depth.unfollowed else f"all {operations}",
+        *[counted(depth.functions, "custom Function")] * bool(depth.functions),
+    ]
+    said = f"deep: covered {', '.join(extent)} in step {depth.step}"
+    return [said + f", slope off by {depth.error:.1g} (tolerance {depth.tolerance:.2g})" * (not report.findings)]
 
 
 def _tolerance(report: Report) -> str:
@@ -68,7 +86,9 @@ def mismatch(findings: Sequence[Mismatch], report: Report) -> list[str]:
 
 
 def _how_to_accept(findings: Sequence[Mismatch]) -> list[str]:
-    kinds = ",".join(f"accept={each.of}" for each in findings if each.of in ACCEPTABLE)
+    kinds = ",".join(dict.fromkeys(f"accept={each.of}" for each in findings if each.of in ACCEPTABLE))
+    if any(each.of in (CUSTOM_BACKWARD, SLOPE) for each in findings):
+        return [f"If it is meant, set DS_GRADFIX_CHECK=deep,{kinds}"]
     return [f"PyTorch would do the same. If it is meant, set DS_GRADFIX_CHECK={kinds}"] * bool(kinds)
 
 

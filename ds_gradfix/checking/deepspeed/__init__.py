@@ -18,6 +18,7 @@ from ...views.wrappers import wrapper_of
 from .. import foreign
 from ..graphs import outside_graphs
 from ..hooks import Hooks, Observer
+from ..job import Sharing
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from .passes import EnginePasses
@@ -58,6 +59,9 @@ class DeepSpeedJob:
 
     def layout(self) -> Layout:
         return layouts.layout_of(self._engine, self._optimizers)
+
+    def sharing(self) -> Sharing:
+        return Sharing(layouts.tensor_group_of(self._engine), int(self._engine.sequence_parallel_size))
 
     def rules(self) -> Rules:
         engine, scaler = self._engine, self._grad_scaler()

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 import torch
 
 from ..checkers import Checkers
+from ..job import Sharing
 from ..ledger import MOST_AUDITED, Ledger
 from ..ledger.produced import SQUARES, SUM
 from ..ledger.samples import floats
 from ..options import ACCEPTABLE, CheckOptions
-from ..report import GRADIENT, LossWeight, Mismatch, Report
+from ..report import GRADIENT, Depth, LossWeight, Mismatch, Report
 from . import boundaries, causes, gradients
 from .catalogue import Catalogue, flags, numbers
 from .counterparts import Counterparts
@@ -47,6 +48,7 @@ class Judgement:
     tokens_weigh_alike: bool = False
     loss_is_judged: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
+    depth: Depth | None = None
 
     @property
     def counts(self) -> bool:
@@ -66,9 +68,10 @@ def _place_of(finding: Mismatch) -> tuple[object, ...]:
 class Judge:
     """All ranks that check must make the same calls."""
 
-    def __init__(self, ledger: Ledger, checkers: Checkers, options: CheckOptions) -> None:
+    def __init__(self, ledger: Ledger, checkers: Checkers, options: CheckOptions, sharing: Sharing) -> None:
         ledger.doubts.raise_any_failure()
         self._ledger, self._checkers, self._accepted = ledger, checkers, options.accept
+        self._sharing = sharing
         self._loss = LossJudge(ledger, checkers, steps_to_confirm=min(options.steps, 2))
         own = floats([ledger.layout.steps_in_parts, not ledger.is_audited], ledger.layout.device)
         self.steps_in_parts, self._lacks_audit = map(bool, checkers.reduce(maxima=[own])[0])  # on any rank
@@ -120,6 +123,7 @@ class Judge:
             return judgement
         if not overflowed.any():
             self._judge_loss(judgement, rules)
+            self._judge_deeply(judgement)
         if judgement.tolerance > gradients.GROSS and not judgement.findings:
             too_wide = causes.too_wide(judgement.tolerance, judgement.factor_tolerance)
             return Judgement(rules.number, doubt=too_wide, is_final=True)
@@ -147,6 +151,19 @@ class Judge:
     def _judge_loss(self, judgement: Judgement, rules: Rules) -> None:
         findings, judgement.tokens_weigh_alike, has_other_terms, judgement.notes = self._loss.judge(rules)
         judgement.loss_is_judged = judgement.tokens_weigh_alike and not has_other_terms
+        self._add_unless_accepted(judgement, findings)
+
+    def _judge_deeply(self, judgement: Judgement) -> None:
+        if (trace := self._ledger.trace) is not None:
+            from .deep import DeepJudge
+
+            judge = DeepJudge(self._ledger, self._checkers, self.catalogue, self._sharing, judgement.number)
+            judgement.depth, findings, notes, gaps = judge.judge(trace)
+            judgement.notes += notes
+            judgement.gaps += gaps
+            self._add_unless_accepted(judgement, findings)
+
+    def _add_unless_accepted(self, judgement: Judgement, findings: Sequence[Mismatch]) -> None:
         judgement.add(each for each in findings if each.of not in self._accepted)
         judgement.notes += [f"accepted: {each.of}" for each in findings if each.of in self._accepted]
 
@@ -180,6 +197,7 @@ class Judge:
             report.findings += judgement.findings
         report.worst_error = max(report.worst_error, judgement.worst_error)
         report.loss_weights = judgement.loss_weights
+        report.depth = judgement.depth or report.depth
         for gap in judgement.gaps + [_NO_AUDIT] * self._lacks_audit:
             report.note(gap)
         report.parameters = self._names(self._held & (self._arrived | ~self._frozen_at_start))

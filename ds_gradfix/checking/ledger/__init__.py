@@ -16,6 +16,7 @@ from .relay import Relay
 from .samples import Samples
 
 if TYPE_CHECKING:
+    from ..deep.trace import Trace
     from ..loss.terms import PassWeights
 
 MOST_LOSS_WEIGHTS = 64
@@ -39,6 +40,7 @@ class Ledger:
             int
         ] = []  # for each micro-batch: its passes, if one line ran each on a forward pass of its own
         self.inputs = Inputs(layout.device)
+        self.trace: Trace | None = None  # of a deep step
         self.is_audited = len(layout.parameters) <= MOST_AUDITED
         self.frozen_at_start = [not each.requires_grad for each in self.samples.parameters]
         self.dtypes = set(layout.dtypes)
@@ -65,7 +67,7 @@ class Ledger:
         self.dtypes.add(dtype)  # in which the weight was rounded
 
     def turn_page(self) -> None:
-        self._masters = None
+        self._masters = self.trace = None
         self.edited.zero_()
         self.touched.zero_()
         self.token_factor = 1.0

@@ -93,6 +93,7 @@ def _summary(check: Check) -> dict[str, Any]:
         "tolerance": found.tolerance,
         "loss_is_judged": found.loss_is_judged,
         "notes": found.notes,
+        "deep": found.depth and {**found.depth._asdict(), "reason": found.depth.reason or None},
         "findings": [{**f._asdict(), "ratio": _finite(f.ratio), "error": _finite(f.error)} for f in found.findings],
         "audit_findings": [finding._asdict() for finding in found.audit_findings],
         "loss_weights": [weight._asdict() for weight in found.loss_weights],

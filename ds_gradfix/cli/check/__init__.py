@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=RUNS, help="make only this run")
     parser.add_argument("--steps", type=int, default=CheckOptions().steps, help="optimizer steps to check (default: 3)")
     parser.add_argument(
+        "--deep", action="store_true", help="also prove the model's own backward pass, in the first step"
+    )
+    parser.add_argument(
         "--accept", choices=ACCEPTABLE, action="append", default=[], help="a mismatch that is meant; may be repeated"
     )
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="end a run that takes longer (default: never)")
@@ -42,7 +45,8 @@ def main(options: argparse.Namespace) -> int:
     endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]  # `nohup`
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
-        trials = Trials(command, options.steps, options.accept, options.timeout, options.in_place)
+        check = CheckOptions(options.steps, accept=tuple(options.accept), deep=options.deep)
+        trials = Trials(command, check, options.timeout, options.in_place)
         runs = [trials.run(name) for name in names]
     finally:
         for number, handler in handlers.items():

@@ -9,7 +9,7 @@ from ...checking.report import MATCH, MISMATCH, LossWeight
 from ...checking.words import loss_weights
 from .outcome import FAILED, TrialRun
 
-NEVER_COVERED = "what the loss computes, backward inside the model, the optimizer's own arithmetic, and later steps"
+_NEVER_COVERED = "what the loss computes, {}the optimizer's own arithmetic, and later steps"
 _CONCLUSIONS = {
     (MATCH, MATCH): "With and without the patches, {good}.",
     (MISMATCH, MATCH): "Without the patches this job trains on wrong gradients. With them {good}.",
@@ -22,8 +22,13 @@ _RIGHT, _NO_LOSS_SEEN = "its gradients are right", "its gradients are those of i
 
 def as_text(runs: Sequence[TrialRun]) -> str:
     # The output of a failed stock run would only bury the news that the patched one is right.
-    parts = [*_excerpts(runs[-1]), *map(_section, runs), f"Never covered: {NEVER_COVERED}."]
+    parts = [*_excerpts(runs[-1]), *map(_section, runs), f"Never covered: {_never_covered(runs)}."]
     return "\n\n".join(filter(None, [*parts, _conclusion(*runs) if len(runs) == 2 else ""]))
+
+
+def _never_covered(runs: Sequence[TrialRun]) -> str:
+    is_deep = any(check["deep"] for check in runs[-1].checks)
+    return _NEVER_COVERED.format("" if is_deep else "backward inside the model (see --deep), ")
 
 
 def _conclusion(stock: TrialRun, patched: TrialRun) -> str:
@@ -87,7 +92,7 @@ def as_json(runs: Sequence[TrialRun], exit_code: int) -> dict[str, Any]:
         "ok": exit_code == 0,
         "verdict": runs[-1].verdict,
         "runs": {run.name: _run_as_json(run) for run in runs},
-        "never_covered": NEVER_COVERED,
+        "never_covered": _never_covered(runs),
     }
 
 

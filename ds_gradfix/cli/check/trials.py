@@ -15,6 +15,7 @@ from typing import Callable, Iterator, Sequence
 import _ds_gradfix_boot
 from _ds_gradfix_boot import TRIAL_FOLDER_IN_VIEW, TRIAL_VARIABLE, publishing, trial
 
+from ...checking.options import CheckOptions
 from ...errors import SettingsError
 from ...throwaway import NoView, View
 from ..run import with_site_hook
@@ -30,10 +31,8 @@ _WAYS_OUT = """Containers often forbid it. Nothing was run, and there are two wa
 
 
 class Trials:
-    def __init__(
-        self, command: Sequence[str], steps: int, accept: Sequence[str], timeout: float | None, in_place: bool
-    ) -> None:
-        self._command, self._steps, self._accept, self._timeout = command, steps, accept, timeout
+    def __init__(self, command: Sequence[str], check: CheckOptions, timeout: float | None, in_place: bool) -> None:
+        self._command, self._check, self._timeout = command, check, timeout
         try:
             self._view = None if in_place else View(command)
         except NoView as error:
@@ -44,7 +43,9 @@ class Trials:
         with tempfile.NamedTemporaryFile(prefix=f"ds_gradfix-{name}-", suffix=".log", delete=False) as file:
             try:
                 with self._folder(patched=name == "patched") as folder, open(file.name, "ab") as output:
-                    watcher = Watcher(run, folder, Log(file, view.causes_of_errors() if view else {}), self._steps)
+                    watcher = Watcher(
+                        run, folder, Log(file, view.causes_of_errors() if view else {}), self._check.steps
+                    )
                     watcher.tell(
                         f"started in a view that keeps its writes in {view.room}" if view else "started in place"
                     )
@@ -63,7 +64,7 @@ class Trials:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".ds_gradfix-trial-", dir=parent)))
             order = stack.enter_context(open(folder / trial.ORDER, "w"))
-            json.dump({"patched": patched, "steps": self._steps, "accept": self._accept}, order)
+            json.dump({"patched": patched, **self._check._asdict()}, order)
             order.flush()
             if self._view is None:
                 try:

@@ -1,0 +1,88 @@
+"""The fluxes that one rank has measured in a step. They stay on the device until it is judged."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import torch
+
+from .tangents import Origins, as_reals
+
+_PARTS = 3  # whose sums tell a copy of a gradient from one that merely has the same flux
+_FP16_GRAIN = 2.0**-25  # the rounding error of a gradient that is nearly too small for fp16
+FLUX, SIZE, UNDERFLOW = range(3)  # what is measured; the parts' sums follow
+
+
+class Role(enum.Enum):
+    """Of a place where flux enters or leaves what torch's own operations carry."""
+
+    LOSS = enum.auto()  # all tensor-parallel ranks share it
+    SHARD = enum.auto()  # a parameter of which each rank has its own
+    LEAF = enum.auto()
+    TRUSTED = enum.auto()  # torch's or the framework's own code, or a checkpoint that is judged as it recomputes
+    JUDGED = enum.auto()  # must pass on what it receives
+    JOINT = enum.auto()  # may be right only together with other ranks and other calls
+    CHOSEN = enum.auto()  # changes the gradient on purpose
+    UNJUDGED = enum.auto()
+
+
+class Side(enum.Enum):
+    RECEIVED = enum.auto()
+    PASSED = enum.auto()
+    DELIVERED = enum.auto()  # to a weight that the call was not given, by a backward pass of its own
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    name: str
+    role: Role
+    why_unjudged: str = ""
+    uncertainty: float = 0.0  # of its tangents, as a share of them
+    parameters: set[int] = dataclasses.field(default_factory=set)  # the ids of those that it reads
+
+
+class Entry(NamedTuple):
+    call: Call
+    side: Side
+    turn: int  # the number of backward passes before this one
+    is_nested: bool  # in a pass that another has started
+
+
+class Books:
+    def __init__(self, compares_copies: bool) -> None:
+        self._compares_copies = compares_copies
+        self.entries: list[Entry] = []
+        self.measures: list[torch.Tensor] = []
+        self.turn = 0
+        self.passes: list[bool] = []  # for each that is running, from the outermost: whether it is booked
+        self.nested_passes = self.operations = 0
+        self.dtypes: set[torch.dtype] = set()
+        self.origins: Origins = frozenset()  # of all roots
+        self.reached: set[int] = set()  # the ids of the parameters that got a gradient
+        self.gaps: list[str] = []
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.passes) and self.passes[-1]
+
+    def measure(self, gradient: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+        gradient, tangent = as_reals(gradient.to_dense()), as_reals(tangent).to(gradient.device, torch.float32)
+        terms = (gradient.float() * tangent).flatten()
+        grain = _FP16_GRAIN * tangent.norm() if gradient.dtype is torch.float16 else terms.new_zeros(())
+        parts = terms.tensor_split(_PARTS + 1)[:_PARTS] if self._compares_copies else ()
+        return torch.stack([terms.sum(), terms.norm(), grain, *(part.sum() for part in parts)])
+
+    def enter(self, call: Call, side: Side, measure: torch.Tensor) -> None:
+        self.entries.append(Entry(call, side, self.turn, len(self.passes) > 1))
+        self.measures.append(measure)
+
+    def strike_turn(self) -> None:
+        """A pass that has failed leaves flux on the way."""
+        while self.entries and self.entries[-1].turn == self.turn:
+            del self.entries[-1], self.measures[-1]
+
+    def note_gap(self, gap: str) -> None:
+        if gap not in self.gaps:
+            self.gaps.append(gap)
