@@ -43,8 +43,8 @@ def _may_round_differently(job):
 
 
 def _clipping_hides_a_fault(job):
-    """So does Muon, whose update has the same size whatever the gradient's."""
-    plain = job.with_config(clipping=0.0, muon=False)
+    """So does Muon, whose update has the same size whatever the gradient's, and the rounding of a weight's decay."""
+    plain = job.with_config(clipping=0.0, muon=False, decay=0.0)
     return plain != job and outcome_of(plain, STOCK).result != "right"
 
 

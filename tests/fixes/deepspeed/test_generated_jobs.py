@@ -48,6 +48,7 @@ def second_step(*actions):
 FP32_SUMS = Config(stage=1, ranks=2, precision="bf16", fp32_sums=True)
 HARD_JOBS = {
     **{f"dropped_by_{way}": Job(steps=second_step(Action("poison", clear=way))) for way in CLEARS[:-1]},
+    "regretted_after_one_bare_step": Job(steps=second_step(Action("regret")), loop="bare"),
     "dropped_with_offload": Job(Config(offload=True), steps=second_step(Action("poison", clear="module"))),
     "dropped_after_all_forwards": Job(
         Config(stage=3, micro_batches=2), steps=second_step(Action("drop", clear="hand")), loop="forwards first"

@@ -86,6 +86,7 @@ def _train_on(engine: Engine, bare: Pass) -> None:
     if divisor != 1 and (passes.step.has_sums or engine.is_gradient_accumulation_boundary()):
         raise _refusal("and its gradients can no longer be divided by the accumulation steps")
     PATCH.changed_results(_NOT_REDUCED)
+    passes.habits.before(engine.is_gradient_accumulation_boundary()).note_no_clear()
     if wrapper.wipes_grad:
         wrapper.finish_pass()
     with as_engine_backward([engine]):

@@ -112,7 +112,7 @@ def _drop_micro_batches(engine: Engine, step: Step, watch: ClearWatch, following
     wrapper, habits = wrapper_of(engine.optimizer), passes_of(engine).habits
     cleared = watch.clears_among(wrapper.parameters, finds_zeros=wrapper.sums_at_once()).certain
     is_final = following is Next.STEP and engine.is_gradient_accumulation_boundary()
-    habit = habits.between if following is Next.PASS else habits.before_update if is_final else habits.before_step
+    habit = habits.between if following is Next.PASS else habits.before(is_final)
     step.had_no_clear_between = not cleared and (following is Next.PASS or step.had_no_clear_between)
     if cleared and follows_every_clear(engine.optimizer) and not watch.cleared_all:
         _drop(engine, watch, cleared, stock_applies_sums=False, is_final=is_final)

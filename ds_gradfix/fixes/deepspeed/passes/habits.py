@@ -52,8 +52,12 @@ class Habits:
         self._idle_call: tuple[object, ...] | None = None
         self.updates_to_watch = 3
         self.between = Habit("between two micro-batches")
-        self.before_step = Habit("between backward and step")
-        self.before_update = Habit("just before the update")
+        self._before_step = Habit("between backward and step")
+        self._before_update = Habit("just before the update")
+
+    def before(self, is_final: bool) -> Habit:
+        """At a call of `step`, which updates after a step's final micro-batch."""
+        return self._before_update if is_final else self._before_step
 
     def note_after_update(self, call: tuple[object, ...]) -> None:
         """`call` is empty if there was no clear."""
