@@ -207,3 +207,8 @@ def _on_gradient(observe: Callable[[Any], None], or_none: bool, gradient: torch.
         GRAPHS.note_training()
     elif or_none or gradient is not None:
         observe(gradient)
+
+
+def only_observes(hook: Any) -> bool:
+    """True of a tensor's hook that `Hooks` has registered."""
+    return getattr(hook, "func", None) is _on_gradient

@@ -37,7 +37,7 @@ def checked(job, plugin):
 
     def work(device):
         checks = []
-        os.environ["DS_GRADFIX_CHECK"] = "100"  # as the default check, which may stop a job, but over all steps
+        os.environ["DS_GRADFIX_CHECK"] = "steps=100" + ",deep" * plugin.on  # may stop a job, as the default check
         _ds_gradfix_boot.start()
         wrong, digest = Script(job, folder, lambda engine: checks.append(ds_gradfix.check(engine))).run()
         return wrong, [check.verdict for check in checks], "\n".join([wrong, *map(str, checks)]), digest

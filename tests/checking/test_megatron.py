@@ -3,12 +3,12 @@
 import collections
 import functools
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from check_support import check_log, live_graph_nodes, require_check
+from stand_ins.fused_accumulation import stand_in_for_fused_accumulation
 from torch import nn
 
 import _ds_gradfix_boot
@@ -21,17 +21,6 @@ from ds_gradfix.registry.releases import installed_version, may_hold
 from ds_gradfix.verify.fixtures.megatron import gpt, jobs
 from ds_gradfix.verify.fixtures.megatron.stand_ins import stand_in_for_cuda_types
 from ds_gradfix.verify.trial import PATCHED, STOCK, Plugin, on_ranks
-
-
-def stand_in_for_fused_accumulation():
-    """Apex's kernel adds a weight's gradient straight to `main_grad`."""
-    from megatron.core.tensor_parallel import layers
-
-    def accumulate(inputs, gradient, main_grad):
-        main_grad += gradient.t() @ inputs
-
-    layers._grad_accum_fusion_available = True
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)
 
 
 def train(device, stages=1, chunks=1, ddp=(), frozen=gpt.NOTHING, plant=None, checks=True, raises=False, **options):

@@ -20,7 +20,7 @@ PRECISIONS = {
 }
 
 
-def _tensor_parallel_groups():
+def tensor_parallel_groups():
     rank, world = dist.get_rank(), dist.get_world_size()
     alone = [dist.new_group([each]) for each in range(world)][rank]
     return SimpleNamespace(
@@ -110,7 +110,7 @@ def build_engine(network, config, accumulation):
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    mpu = _tensor_parallel_groups() if config.tensor_parallel else None
+    mpu = tensor_parallel_groups() if config.tensor_parallel else None
     mpu = _sequence_parallel_groups() if config.sequence_parallel else mpu
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad or config.optimizes_frozen]
     kind = EditingSGD if config.edits_gradients else torch.optim.SGD

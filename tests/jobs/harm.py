@@ -99,7 +99,9 @@ def assert_no_harm(job):
     elif stock.result == "right":
         assert patched.result == "right", f"a job that was right is not any more\n{story}"
         keeps_bits = patched.digests == stock.digests
-        assert keeps_bits or _may_round_differently(job) or _clipping_hides_a_fault(job), "a right job changes bits"
+        if not (keeps_bits or _may_round_differently(job)):
+            assert _clipping_hides_a_fault(job), "a right job changes bits"
+            return "wrong within rounding", patched.result
         # A pass that a patch has changed may be cleared later, and clipping may undo a change.
         is_plain = not (job.config.clipping or job.config.muon or job.does(*WITHIN_A_STEP))
         is_plain &= not _adds_in_fp32_only_when_patched(job)

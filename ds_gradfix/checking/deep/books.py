@@ -10,7 +10,8 @@ import torch
 
 from .tangents import Origins, as_reals
 
-_PARTS = 3  # whose sums tell a copy of a gradient from one that merely has the same flux
+_ELEMENTS_AT_ONCE = 2**20
+_PARTS = 4  # whose sums tell a copy of a gradient from one that merely has the same flux
 _FP16_GRAIN = 2.0**-25  # the rounding error of a gradient that is nearly too small for fp16
 FLUX, SIZE, UNDERFLOW = range(3)  # what is measured; the parts' sums follow
 
@@ -31,7 +32,7 @@ class Role(enum.Enum):
 class Side(enum.Enum):
     RECEIVED = enum.auto()
     PASSED = enum.auto()
-    DELIVERED = enum.auto()  # to a weight that the call was not given, by a backward pass of its own
+    DELIVERED = enum.auto()  # to a weight, by a backward pass of the call's own
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,7 +41,8 @@ class Call:
     role: Role
     why_unjudged: str = ""
     uncertainty: float = 0.0  # of its tangents, as a share of them
-    parameters: set[int] = dataclasses.field(default_factory=set)  # the ids of those that it reads
+    parameters: set[int] = dataclasses.field(default_factory=set)  # the ids of those that get a gradient from it
+    leaves: set[int] = dataclasses.field(default_factory=set)  # the ids of those that its forward reads
 
 
 class Entry(NamedTuple):
@@ -68,11 +70,18 @@ class Books:
         return bool(self.passes) and self.passes[-1]
 
     def measure(self, gradient: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
-        gradient, tangent = as_reals(gradient.to_dense()), as_reals(tangent).to(gradient.device, torch.float32)
-        terms = (gradient.float() * tangent).flatten()
-        grain = _FP16_GRAIN * tangent.norm() if gradient.dtype is torch.float16 else terms.new_zeros(())
-        parts = terms.tensor_split(_PARTS + 1)[:_PARTS] if self._compares_copies else ()
-        return torch.stack([terms.sum(), terms.norm(), grain, *(part.sum() for part in parts)])
+        flats = as_reals(gradient.to_dense()).flatten(), as_reals(tangent).to(gradient.device).flatten()
+        count = max(_PARTS if self._compares_copies else 1, gradient.numel() // _ELEMENTS_AT_ONCE)
+        rows = []
+        for own_gradient, own_tangent in zip(*(each.tensor_split(count) for each in flats)):
+            terms = own_gradient.float() * own_tangent.float()
+            grain = _FP16_GRAIN * own_tangent.norm() if gradient.dtype is torch.float16 else terms.new_zeros(())
+            rows.append(torch.stack([terms.sum(), terms.norm(), grain]))
+        if count == 1:
+            return rows[0]
+        table = torch.stack(rows)
+        parts = table[: _PARTS * self._compares_copies, FLUX]
+        return torch.cat([table[:, :SIZE].sum(0), table[:, SIZE:].norm(dim=0), parts])
 
     def enter(self, call: Call, side: Side, measure: torch.Tensor) -> None:
         self.entries.append(Entry(call, side, self.turn, len(self.passes) > 1))

@@ -12,7 +12,7 @@ from . import derivatives
 from .books import Call, Role
 from .crossings import Crossing
 from .derivatives import Estimate, Randomness, Tangents
-from .table import origins_of
+from .table import collective_behind, origins_of
 from .tangents import Origin, is_dense, is_real_valued
 from .torch_internals import base_of
 from .trace import Trace
@@ -46,7 +46,8 @@ class Box:
         found = {id(each): trace.table.find(each) for each in self.inputs}
         self._readings = {id(each): t.hold(each) for each in self.inputs if (t := found[id(each)]) is not None}
         self.origins = origins_of(found.values())
-        self._ungraded = origins_of(found[id(each)] for each in self.inputs if not each.requires_grad)
+        # A tensor has a tangent and no graph only behind a collective, which is to blame for the flux that ends there.
+        self._collective = collective_behind(origins_of(found[id(x)] for x in self.inputs if not x.requires_grad))
         self._crossing, self._collectives = Crossing(trace, self.inputs, first_node), trace.collectives
         self._before = self._tensors
         if may_repeat and self.is_live:  # a kernel may overwrite its inputs
@@ -94,8 +95,9 @@ class Box:
         if uncertainty > _ROUGH:
             self.cut(results, Role.CHOSEN)
             return
-        # The flux that it cannot pass to an input without a graph is missed by whatever made that input.
-        self.call.role, self.call.uncertainty = Role.JOINT if self._ungraded else role, uncertainty
+        self.call.role, self.call.uncertainty = role, uncertainty
+        if self._collective:
+            self.call.role, self.call.name = Role.JOINT, self._collective
         for result, tangent in zip(results, tangents):
             self._trace.table.put(result, tangent, self.origins)
         self.watch(results)
@@ -109,8 +111,8 @@ class Box:
             is_an_inputs = id(base_of(result)) in bases and not self._crossing.is_new(base_of(result))
             if result.requires_grad and is_dense(result) and not is_an_inputs:
                 self._trace.table.put_fresh(result, self.origins)
-        for origin in self._ungraded:
-            self._trace.books.note_gap(f"{origin.name}, whose result goes into {self.call.name}")
+        if self._collective:
+            self._trace.books.note_gap(f"{self._collective}, whose result goes into {self.call.name}")
         self.watch(results)
 
     def watch(self, results: Sequence[torch.Tensor]) -> None:

@@ -6,7 +6,14 @@ import os
 import sys
 from types import FrameType
 
-_ON_THE_WAY = ("torch.", "deepspeed.comm.", "ds_gradfix.checking.deep.", "ds_gradfix.registry.", "contextlib")
+_ON_THE_WAY = (
+    "torch.",
+    "deepspeed.comm.",
+    "ds_gradfix.checking.deep.",
+    "ds_gradfix.registry.",
+    "contextlib",
+    "typing_extensions",
+)
 _PLUMBING = (
     "deepspeed.checkpoint.",
     "deepspeed.runtime.",
@@ -21,7 +28,9 @@ _MODEL_PARTS = (
     "deepspeed.runtime.quantization.",
     "deepspeed.runtime.sequence_parallel.",
     "deepspeed.runtime.zero.linear",
+    "ds_gradfix.fixes.megatron.losses.",
     "ds_gradfix.fixes.tensor_parallel.",
+    "ds_gradfix.fixes.torch.",
     "ds_gradfix.verify.",
 )
 

@@ -12,10 +12,13 @@ import torch.distributed as dist
 from ...peers.job import job_store
 from ...views.layout import lowest_rank
 from ..ledger.doubts import Failure
+from .books import Call, Role
 from .boxes import reals_in
 from .callers import models_line
+from .crossings import watch_hidden_write
 from .table import HIDDEN, are_followed, origins_of
 from .tangents import Origin, is_dense
+from .torch_internals import base_of
 from .trace import Trace
 
 # The methods of a process group. Each writes its first argument, and those in place also read it.
@@ -43,6 +46,7 @@ class Collectives:
         self._missed_meetings = 0
 
     def withdraw(self) -> None:
+        self._store.compare_set(f"{self._key}/reason", "", self._trace.failure)
         self._store.add(f"{self._key}/withdrawn", 1)
 
     def run(self, method: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,13 +101,12 @@ class Collectives:
         answers = int(store.compare_set(f"{key} decided", "", str(answers)))
         if answers % _HAS_SLOPE == size:
             return answers
+        if store.add(f"{self._key}/withdrawn", 0):
+            raise Failure(store.get(f"{self._key}/reason").decode())
         self._missed_meetings += 1
         if answers >= _HAS_SLOPE or self._missed_meetings >= _MOST_MISSED_MEETINGS:
-            raise Failure(NOT_ALL.format(exchange.origin.name))
+            raise Failure(f"not all ranks follow {exchange.origin.name}")
         return None
-
-
-NOT_ALL = "not all ranks follow {}"
 
 
 def _wait_for(work: Any) -> None:
@@ -148,7 +151,12 @@ class _Exchange:
         origins = self._origins | {self.origin} if has_slope else self._origins
         origins |= {HIDDEN} if answers >= _IS_HIDDEN else set()
         for tensor in self.written if has_slope or trace.table.inside is not None else ():
+            base = base_of(tensor)
+            old = trace.table.find(base) if base.grad_fn is not None and trace.table.inside is None else None
+            before = old and old.hold(base)
             trace.table.put(tensor, self._tangents[id(tensor)] if has_slope else None, origins)
+            if before and (new := trace.table.find(base)):
+                watch_hidden_write(trace, Call(self.origin.name, Role.JOINT), base, before, new.hold(base))
         trace.books.operations += has_slope and trace.table.inside is None
 
     def _with_tangents(self, value: Any) -> Any:

@@ -11,7 +11,8 @@ from torch.utils.hooks import unserializable_hook
 
 from . import torch_internals
 from .books import Call, Role, Side
-from .tangents import Geometry, Reading, as_reals
+from .fused_sums import FusedSum, is_a_dummy, may_be_fused
+from .tangents import Reading, as_reals
 from .torch_internals import Node, base_of, number_of
 from .trace import Trace
 
@@ -51,6 +52,28 @@ class _Meter:
                 self.release()
 
 
+class _FusedMeter:
+    """In the place of a `_Meter`, for one weight."""
+
+    def __init__(self, trace: Trace, call: Call, position: int, weight: torch.Tensor) -> None:
+        self._trace, self._call, self._position, self._sum = trace, call, position, FusedSum(weight)
+
+    def begin(self, _: Gradients) -> None:
+        if self._trace.books.is_open and not self._trace.failure:
+            with self._trace.aside:
+                self._sum.begin()
+
+    def end(self, gradients: Gradients, _: Gradients) -> None:
+        trace, weight = self._trace, self._sum.weight
+        if trace.books.is_open and not trace.failure:
+            with trace.aside:
+                if (added := self._sum.added()) is not None:
+                    trace.books.enter(self._call, Side.PASSED, trace.leaves.book_past_autograd(weight, added))
+                if (gradient := gradients[self._position]) is not None and not is_a_dummy(weight):
+                    tangent = _of_leaf(trace.leaves.draw_for(weight), gradient)
+                    trace.books.enter(self._call, Side.PASSED, trace.books.measure(gradient, tangent))
+
+
 def after_other_hooks(node: Node, hook: Callable[[Gradients, Gradients], None]) -> None:
     """A module's backward hooks are put on its node later, and may replace the gradients."""
     waiting = [hook]
@@ -69,7 +92,7 @@ class Crossing:
         self._trace = trace
         self._tangents: dict[Hashable, _Tangent] = {}
         # An operation in place on a view hands its gradient to the base.
-        for tensor in (each for tensor in inputs for each in (base_of(tensor), tensor) if each.requires_grad):
+        for tensor in (each for given in inputs for each in (base_of(given), given) if each.requires_grad):
             self._note(tensor)
         # Only now, since asking a view for its node may have made one.
         self._first_node = torch_internals.next_node_number() if first_node is None else first_node
@@ -82,7 +105,7 @@ class Crossing:
         return tensor.grad_fn is not None and number_of(tensor.grad_fn) >= self._first_node
 
     def watch(self, call: Call, results: Iterable[torch.Tensor]) -> bool:
-        """Once the results have their tangents. False if the call has read a part of the graph that it was not given."""
+        """Once the results have their tangents. False if the call has read more of the graph than it was given."""
         ends = {id(end): end for end in map(self._end_of, results) if self.is_new(end)}.values()
         received: dict[Node, list[tuple[int, _Tangent]]] = {}
         for end in ends:
@@ -108,12 +131,16 @@ class Crossing:
         seen = set(nodes)
         for node in nodes:
             for position, (child, output) in enumerate(node.next_functions):
-                leaf = getattr(child, "variable", None)
+                leaf: Any = getattr(child, "variable", None)
                 edge = (child, output) if leaf is None else id(leaf)
                 if leaf is not None:
                     call.parameters.add(id(leaf))
                     self._tangents.setdefault(edge, functools.partial(_of_leaf, self._trace.leaves.draw_for(leaf)))
-                if edge in self._tangents:
+                if may_be_fused(leaf):
+                    meter = _FusedMeter(self._trace, call, position, leaf)
+                    node.register_prehook(meter.begin)
+                    node.register_hook(meter.end)
+                elif edge in self._tangents:
                     ways.setdefault(node, []).append((position, self._tangents[edge]))
                 elif child is not None and child not in seen:
                     if number_of(child) < self._first_node:
@@ -146,16 +173,28 @@ def measured_hook(trace: Trace, hook: Callable[[Any], Any], tensor: torch.Tensor
     return measured
 
 
+def watch_hidden_write(trace: Trace, call: Call, tensor: torch.Tensor, before: Reading, after: Reading) -> None:
+    """Autograd knows nothing of the write, and passes the same gradient on."""
+    meters = [
+        _Meter(trace, call, side, [(0, _fixed(each))]) for side, each in ((Side.RECEIVED, after), (Side.PASSED, before))
+    ]
+
+    @unserializable_hook
+    def measure(gradient: torch.Tensor | None) -> None:
+        for meter in meters:
+            meter([gradient])
+
+    tensor.register_hook(measure)
+
+
 def book_roots(trace: Trace, roots: Sequence[Any], gradients: Sequence[torch.Tensor | None]) -> None:
     books = trace.books
     for root, gradient in zip(roots, gradients):
         if not isinstance(root, torch.Tensor):
             raise TypeError(f"a backward pass starts from a {type(root).__name__}")
-        if gradient is None or (tangent := trace.table.find(root)) is None:
-            continue
-        books.origins |= tangent.origins
-        is_shrunk = Geometry.of(root).shape != Geometry.of(gradient).shape
-        if (values := tangent.read(None if is_shrunk else root).values()) is not None:
+        reading, origins = trace.table.of_root(root)
+        books.origins |= origins
+        if gradient is not None and (values := reading.values()) is not None:
             is_a_loss = gradient.numel() == 1 and len(books.passes) == 1
             call = Call("a root", Role.LOSS if is_a_loss else Role.TRUSTED)
             books.enter(call, Side.PASSED, books.measure(gradient, values))

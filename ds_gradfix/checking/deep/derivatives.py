@@ -20,7 +20,7 @@ Repeat = Callable[[Tensors, bool], Tensors]  # runs the call on other inputs; to
 HALVES = (torch.float16, torch.bfloat16)
 _ALIKE = 0.05  # of a result's size: well above rounding, and well below what another dropout mask does
 # A step must stand out from the rounding of the inputs, and be small beside the curvature.
-_STEPS = {torch.bfloat16: 2.0**-4, torch.float16: 2.0**-5}
+_STEPS = {torch.bfloat16: 2.0**-3, torch.float16: 2.0**-4.5}
 _WIDE_STEP = 2.0**-8
 
 

@@ -47,7 +47,7 @@ class Functions:
             box = Box(trace, kind.__name__, (args, kwargs), may_repeat=not is_trusted)
             if not is_trusted:
                 inside = trace.table.enter(box.inputs)
-                box.call.parameters = inside.other_leaves
+                box.call.leaves = inside.leaves
         if box is None:
             return apply(*args, **kwargs)
         trace.leaves.open_calls.append(box.call)
@@ -57,7 +57,7 @@ class Functions:
                 if not trace.failure:
                     forward = _Forward(trace, box, result, talks != trace.models_collectives)
                     forward.settle(inside, (args, kwargs), lambda others: apply(*others[0], **others[1]))
-                    recomputes = any(map(callable, args)) or bool(inside and inside.other_leaves)
+                    recomputes = any(map(callable, args)) or not box.call.leaves <= set(map(id, args))
                     self._follow_backward(forward, recomputes)
             return result
         finally:
@@ -168,10 +168,11 @@ class _Backward:
     ) -> None:
         self._trace, self._call, self._follow_here = trace, call, follow_here
         self._is_identity, self._selects = is_identity, selects
-        self._counts: tuple[int, int, int] | None = None
+        self._counts: tuple[int, ...] | None = None
 
-    def _count(self) -> tuple[int, int, int]:
-        return self._trace.models_collectives, self._trace.books.nested_passes, self._trace.stops
+    def _count(self) -> tuple[int, ...]:
+        trace = self._trace
+        return trace.models_collectives, trace.books.operations, trace.books.nested_passes, trace.stops
 
     def begin(self, _: Gradients) -> None:
         trace = self._trace
@@ -186,12 +187,18 @@ class _Backward:
         trace, call = self._trace, self._call
         if self._counts is None:
             return
-        has_talked, has_recomputed, has_stops = (old != new for old, new in zip(self._counts, self._count()))
+        has_talked, has_recomputed, has_run_a_pass, has_stops = (
+            old != new for old, new in zip(self._counts, self._count())
+        )
         self._counts = trace.thread = None
         trace.leaves.open_calls.remove(call)
         with trace.aside:
-            if has_stops or (has_recomputed and (has_talked or call.role is not Role.JUDGED)):
-                call.role = Role.TRUSTED  # its forward ran without a graph, where nothing tells what is meant
+            if call.role is Role.TRUSTED:
+                return
+            # Its forward ran without a graph, where nothing tells which stops are meant.
+            if (has_recomputed and has_stops) or (has_run_a_pass and (has_talked or call.role is not Role.JUDGED)):
+                call.role = Role.TRUSTED
+                trace.books.note_gap(f"what {call.name} does around its recomputation")
             elif has_talked and (call.role is Role.JUDGED or (call.role is Role.CHOSEN and self._is_identity)):
                 call.role = Role.JOINT
             elif call.role is Role.JUDGED and self._selects and _goes_straight_through(passed, received):

@@ -14,6 +14,7 @@ from ...views.layout import Placed, Split
 from ..hooks import Hooks
 from .books import Call, Role, Side
 from .callers import is_plumbing
+from .fused_sums import is_a_dummy
 from .table import fresh_direction
 from .tangents import Draw, as_reals, direction
 from .torch_internals import hooks_on, version_of
@@ -84,8 +85,9 @@ class Leaves:
 
     def _before_hooks(self, arrival: _Arrival, gradient: torch.Tensor) -> None:
         trace, books = self._trace, self._trace.books
-        readers = [call for call in self.open_calls if arrival.key in call.parameters]
-        if not trace.failure and (books.is_open or readers):
+        readers = [call for call in self.open_calls if arrival.key in call.leaves]
+        is_real = arrival.key not in self._placed or not is_a_dummy(self._placed[arrival.key].parameter)
+        if is_real and not trace.failure and (books.is_open or readers):
             measure = self._measure(arrival, gradient)
             arrival.before = (gradient, version_of(gradient), measure) if books.is_open else None
             for call in readers:
@@ -99,9 +101,18 @@ class Leaves:
             hooks = Call(f"a hook on {arrival.call.name}", arrival.hooks_role)
             books.enter(hooks, Side.RECEIVED, measure)
             books.enter(hooks, Side.PASSED, measure := self._measure(arrival, gradient))
-        books.enter(arrival.call, Side.RECEIVED, measure)
+        self._book(arrival, measure)
+
+    def book_past_autograd(self, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Returns its measure."""
+        arrival = self._arrivals[weight]
+        self._book(arrival, measure := self._measure(arrival, gradient))
+        return measure
+
+    def _book(self, arrival: _Arrival, measure: torch.Tensor) -> None:
+        self._trace.books.enter(arrival.call, Side.RECEIVED, measure)
         if arrival.key in self._placed:
-            books.reached.add(arrival.key)
+            self._trace.books.reached.add(arrival.key)
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from ...containers import replaced
+from ..hooks import only_observes
 from . import derivatives, memory, torch_internals
-from .books import Role
+from .books import Call, Role
 from .boxes import Box, distinct_tensors_in, reals_in, with_tensors
 from .callers import models_line
-from .crossings import measured_hook
+from .crossings import Crossing, measured_hook
 from .derivatives import HALVES, Randomness, Tangents, widened
 from .rules import RULES, NoSlope
-from .table import HIDDEN, UNWRITTEN, Inside, origins_of
+from .table import HIDDEN, UNWRITTEN, Inside, collective_behind, origins_of
 from .tangents import Tangent, is_dense, is_real_valued
 from .torch_internals import base_of
 from .trace import Trace
@@ -52,9 +53,11 @@ def follow(trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwar
         attribute = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
         name = attribute if name == "__get__" and attribute in _VIEWING_ATTRIBUTES else f"{name}{attribute}"
     if name == "__set__data":
+        with trace.aside:
+            trace.table.set_aside(args[0])
         function(*args)
         with trace.aside:
-            trace.table.lay_out_again(args[0])
+            trace.table.take_back(args[0])
         return None
     is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
     if name in _INERT or name.startswith(("__get__", "__set__")) or is_collective or torch.is_inference_mode_enabled():
@@ -86,7 +89,9 @@ def follow(trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwar
 
 
 def _register_hook(trace: Trace, register: Callable[..., Any], tensor: torch.Tensor, hook: Any) -> Any:
-    if tensor.grad_fn is not None:  # those on leaves outlive the step, so they are not replaced
+    if tensor.grad_fn is not None and not only_observes(
+        hook
+    ):  # those on leaves outlive the step, so they are not replaced
         with trace.aside:
             line = models_line()
             trace.stops += bool(line)
@@ -127,15 +132,20 @@ class _Operation:
         is_in_place = self._name in _IN_PLACE or kwargs.get("inplace") or (self._name[-1:] == "_" != self._name[-2:-1])
         self._written = reals_in(next(iter((*args, *kwargs.values())))) if is_in_place else []
         self._out = reals_in(kwargs.get("out"))
+        self._found_in_out = list(map(trace.table.find, self._out))
         self.randomness = Randomness(self._tensors, [each for each in kwargs.values() if type(each) is torch.Generator])
         self._first_node = torch_internals.next_node_number()
         self._box: Box | None = None
         if self._inside is None and (self._is_custom or not self._is_plain):
             self._box = Box(trace, f"{namespace}::{self._name}".lstrip(":"), (args, kwargs), self._is_plain)
+        self._collective = collective_behind(
+            origins_of(self._found.get(id(each)) for each in self._tensors if not each.requires_grad)
+        )
+        self._crossing = Crossing(trace, reals_in(self._tensors)) if self._collective and not self._inside else None
         if self._written or self._out:
             self._check_seals()
-        written = set(map(id, self._written if self._has_slope() else ()))
-        self._before = [each.clone() if id(each) in written else each for each in self._tensors]
+        written = {id(base_of(each)) for each in (*self._written, *self._out) if self._has_slope()}
+        self._before = [each.clone() if id(base_of(each)) in written else each for each in self._tensors]
 
     def _has_slope(self) -> bool:
         return any(each.image is not None or each.draw is not None for each in self._found.values())
@@ -174,13 +184,15 @@ class _Operation:
             if any(tensor is each for each in fresh) and not is_constant:
                 trace.table.put(tensor, tangent, origins)
                 trace.books.dtypes.update([tensor.dtype] * (tangent is not None))
+        if self._crossing is not None:  # the flux towards an input without a graph ends here
+            self._crossing.watch(Call(self._collective, Role.JOINT), fresh)
 
     def _origins(self) -> frozenset[Any]:
         if self._name in _UNWRITING:
             return frozenset([UNWRITTEN])
-        targets = self._out or (self._written if self._name in _OVERWRITING else [])
-        kept = origins_of(map(self._trace.table.find, targets)) - {UNWRITTEN}
-        others = (found for key, found in self._found.items() if self._out or key not in map(id, targets))
+        overwritten = set(map(id, self._written)) if self._name in _OVERWRITING else ()
+        kept = origins_of([*self._found_in_out, *map(self._found.get, overwritten)]) - {UNWRITTEN}
+        others = (found for key, found in self._found.items() if key not in overwritten)
         return origins_of(others) | kept | ({HIDDEN} if self._is_custom or not self._is_plain else set())
 
     def _is_a_view(self, result: torch.Tensor) -> bool:

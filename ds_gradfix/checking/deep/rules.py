@@ -7,7 +7,10 @@ from typing import Any, Callable, Optional, Sequence
 import torch
 import torch.nn.functional as F
 
+from .derivatives import widened
 from .tangents import kept_as
+
+_LEAST_ROWS, _CHUNKS = 32, 8
 
 TangentOf = Callable[[Any], Optional[torch.Tensor]]
 # Gets the arguments, the keyword arguments, the result, and the way to an argument's tangent. None: it does not apply.
@@ -63,6 +66,53 @@ def _embedded(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor,
     return rows if padding is None else rows.masked_fill_((indices == padding % len(weight))[..., None], 0)
 
 
+def _attended(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
+    """A few queries at a time. Forward mode would hold all the scores, which the real kernel never does."""
+    given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args), **kwargs)
+    inputs, mask = [given[name] for name in ("query", "key", "value")], given.get("attn_mask")
+    if given.get("dropout_p") or result.dtype is torch.float64 or (mask is not None and type(mask) is not torch.Tensor):
+        return None
+    wide = [
+        (x.float(), torch.zeros_like(x, dtype=torch.float32) if (t := of(x)) is None else t.float()) for x in inputs
+    ]
+    if given.get("enable_gqa"):
+        wide[1:] = [tuple(x.repeat_interleave(result.shape[-3] // x.shape[-3], -3) for x in pair) for pair in wide[1:]]  # type: ignore[misc]
+    (query, moved_query), (key, moved_key), (value, moved_value) = wide
+    scale = query.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
+    queries, keys = query.shape[-2], key.shape[-2]
+    masks = [each if each is None else each.expand(*each.shape[:-2], queries, keys) for each in (mask, of(mask))]
+    tangent = torch.empty_like(result, dtype=kept_as(result.dtype))
+    at_once = max(_LEAST_ROWS, queries * query.shape[-1] // keys)
+    for rows in (slice(start, start + at_once) for start in range(0, queries, at_once)):
+        own_mask, moved_mask = (each if each is None else each[..., rows, :] for each in masks)
+        scores = (query[..., rows, :] @ key.mT).mul_(scale)
+        if given.get("is_causal"):
+            own_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_(rows.start)
+        if own_mask is not None:
+            scores = scores.masked_fill(~own_mask, -torch.inf) if own_mask.dtype is torch.bool else scores + own_mask
+        weights = scores.softmax(-1).nan_to_num_(0.0)
+        moved = (moved_query[..., rows, :] @ key.mT).add_(query[..., rows, :] @ moved_key.mT).mul_(scale)
+        moved = (moved if moved_mask is None else moved + moved_mask) * weights
+        tangent[..., rows, :] = moved.sub_(weights * moved.sum(-1, keepdim=True)) @ value + weights @ moved_value
+    return tangent
+
+
+def _entropy(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
+    """A few tokens at a time, since the logits may be most of a step's memory."""
+    (logits, targets), reduction = args, kwargs["reduction"]
+    is_special = any(kwargs[name] is not None for name in ("weight", "size_average", "reduce"))
+    if is_special or kwargs["label_smoothing"] or logits.dim() < 2 or targets.is_floating_point():
+        return None
+    if (moved := of(logits)) is None:
+        return None
+    counts, losses = targets != kwargs["ignore_index"], []
+    for own_logits, own_moved, own_targets in zip(*(each.chunk(_CHUNKS) for each in (logits, moved, targets * counts))):
+        mean = own_logits.softmax(1, dtype=widened(logits.dtype)).mul_(own_moved).sum(1)
+        losses.append(mean - own_moved.gather(1, own_targets.long().unsqueeze(1)).squeeze(1))
+    each = torch.cat(losses).masked_fill_(~counts, 0)
+    return each if reduction == "none" else each.sum() / (counts.sum() if reduction == "mean" else 1)
+
+
 def _methods(*names: str) -> list[Any]:
     return [getattr(owner, name) for owner in (torch, torch.Tensor) for name in names if hasattr(owner, name)]
 
@@ -75,4 +125,6 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys(_methods("add", "__add__"), _sum),
     F.linear: _product(F.linear),
     F.embedding: _embedded,
+    F.cross_entropy: _entropy,
+    F.scaled_dot_product_attention: _attended,
 }

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .tangents import NO_ORIGINS, Draw, Origin, Origins, Tangent, direction, is_dense
+from .tangents import NO_ORIGINS, Draw, Geometry, Origin, Origins, Reading, Tangent, direction, is_dense
 from .torch_internals import base_of, version_of
 
 HIDDEN = Origin(False, "code that torch cannot look into")
@@ -25,6 +25,10 @@ def are_followed(origins: Origins) -> bool:
 
 def origins_of(tangents: Iterable[Tangent | None]) -> Origins:
     return NO_ORIGINS.union(*(each.origins for each in tangents if each is not None))
+
+
+def collective_behind(origins: Origins) -> str:
+    return min((origin.name for origin in origins if origin.is_followed), default="")
 
 
 def fresh_direction(tensor: torch.Tensor) -> Draw:
@@ -42,7 +46,7 @@ class Inside:
 
     given: set[int]  # the ids of its arguments' bases
     tangents: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
-    other_leaves: set[int] = dataclasses.field(default_factory=set)  # that it reads, although it was not given them
+    leaves: set[int] = dataclasses.field(default_factory=set)  # the ids of those that it reads
     is_opaque: bool = False  # values have left torch's sight
     has_effects: bool = False  # on more than its results, so it cannot be run again
     rounds: bool = False
@@ -56,11 +60,13 @@ class Table:
         self._draw_for = draw_for
         self._tangents = WeakIdKeyDictionary()
         self._severed = WeakIdKeyDictionary()  # views whose gradient does not reach their base
+        self._set_aside = WeakIdKeyDictionary()
         self.inside: Inside | None = None
         self.round = 0  # counts the recomputations
 
     def clear(self) -> None:
         self._tangents.clear()
+        self._set_aside.clear()
         if self.inside is not None:
             self.inside.tangents.clear()
 
@@ -76,7 +82,8 @@ class Table:
         if found is not None and id(base) not in self.inside.given:
             self.inside.has_effects = True
             self.inside.is_opaque |= not found.is_leaf
-            self.inside.other_leaves.add(id(base))
+        if found is not None and found.is_leaf:
+            self.inside.leaves.add(id(base))
         return found or Tangent(base, NO_ORIGINS if isinstance(base, nn.Parameter) else frozenset([HIDDEN]))
 
     def _find_outside(self, tensor: torch.Tensor) -> Tangent | None:
@@ -130,13 +137,24 @@ class Table:
             self._tangents[base] = tangent = Tangent(base, origins, fresh_direction(base))
             tangent.round = self.round
 
-    def lay_out_again(self, tensor: torch.Tensor) -> None:
-        """After its `.data` has been replaced. A pipeline shrinks an output that it has sent, and keeps its graph."""
-        old: Tangent | None = self._tangents.get(tensor)
-        if old is not None and self.inside is None and old.geometry.shape == tensor.shape:
-            values = old.hold(tensor)._replace(part=old.geometry).values()
+    def set_aside(self, tensor: torch.Tensor) -> None:
+        """Before its `.data` is replaced. A pipeline frees an output that it has sent, and keeps its graph."""
+        if tensor.grad_fn is not None and self.inside is None and tensor not in self._set_aside:
+            self._set_aside[tensor] = self.of_root(tensor)
+
+    def take_back(self, tensor: torch.Tensor) -> None:
+        """After that, if it has values again, which may be laid out in another way."""
+        reading, origins = self._set_aside.get(tensor, (None, None))
+        is_whole = reading is not None and reading.part.shape == Geometry.of(tensor).shape and all(tensor.stride())
+        if is_whole and tensor is base_of(tensor):
+            del self._set_aside[tensor]
             self.forget(tensor)
-            self.put(tensor, None if values is None else values.clone(), old.origins)
+            self.put(tensor, None if reading.is_zero else reading.values().clone(), origins)
+
+    def of_root(self, tensor: torch.Tensor) -> tuple[Reading, Origins]:
+        found = self._set_aside.get(tensor)
+        tangent = None if found else self.find(tensor) or Tangent(tensor)
+        return found if tangent is None else (tangent.hold(tensor), tangent.origins)
 
     def enter(self, arguments: Sequence[torch.Tensor]) -> Inside:
         """A Function's forward has tangents of its own, since nothing that it keeps for later has a graph."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Callable, FrozenSet, NamedTuple, Optional, Tuple
+from typing import Callable, FrozenSet, NamedTuple, Tuple
 
 import torch
 
@@ -86,8 +86,8 @@ def _laid_out(values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 class Reading(NamedTuple):
     """A tensor's tangent as it was at one moment."""
 
-    image: Optional[torch.Tensor]
-    draw: Optional[Draw]
+    image: torch.Tensor | None
+    draw: Draw | None
     whole: Geometry
     part: Geometry
     is_complex: bool

@@ -29,6 +29,7 @@ _NEEDED = (
     "Tensor._backward_hooks",
     "Tensor._base",
     "Tensor._version",
+    "_GLOBAL_DEVICE_CONTEXT",
     "_VF._make_dual",
     "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
     "_ops.OpOverload",
@@ -39,14 +40,13 @@ _NEEDED = (
     "autograd.function._SingleLevelFunction",
     "compiler.set_stance",
     "nn.attention.sdpa_kernel",
-    "utils._device.DeviceContext",
 )
 _RUN_BACKWARD = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
 
 
 def missing() -> str:
     """The first name that this torch lacks, if there is one."""
-    for module in ("_dynamo.eval_frame", "nn.attention", "utils._device"):
+    for module in ("_dynamo.eval_frame", "nn.attention"):
         with contextlib.suppress(ImportError):
             importlib.import_module(f"torch.{module}")
     for name in _NEEDED:
@@ -119,8 +119,8 @@ def set_mode(mode: Any, is_on: bool) -> bool:
     """On this thread. Returns whether it was on. It lies beneath the script's modes, which pop whatever is on top."""
     stack = [_torch._C._pop_torch_function_stack() for _ in range(_torch._C._len_torch_function_stack())][::-1]
     others = [each for each in stack if each is not mode]
-    devices = sum(isinstance(each, _torch.utils._device.DeviceContext) for each in others)  # insist on the bottom
-    for each in [*others[:devices], *[mode] * is_on, *others[devices:]]:
+    place = int(getattr(_torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) in others[:1])  # which must be lowest
+    for each in [*others[:place], *[mode] * is_on, *others[place:]]:
         _torch._C._push_on_torch_function_stack(each)
     return len(others) < len(stack)
 

@@ -20,9 +20,10 @@ from . import fluxes
 from .catalogue import Catalogue
 from .fluxes import Sums
 
-# By the coarsest dtype that the step computes in. One Function may be off by half as much.
-TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.0004, torch.float64: 0.0004}
-_UNEXPLAINED = 10  # times the tolerance: below that, an error with no suspect may be torch's own rounding
+# Of one call, by the coarsest dtype that the step computes in.
+TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.0025, torch.float32: 0.0001, torch.float64: 0.0001}
+_WHOLE = 6  # times as much for the whole pass, in which the roundings of all operations add up
+_UNEXPLAINED = 4  # times that again: below that, an error with no suspect may be torch's own rounding
 _MOST_GAPS = 8
 _NO_GRADIENT = (
     "Use the collective of torch.distributed.nn.functional, whose backward sums over the ranks, "
@@ -65,6 +66,28 @@ def _tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     return max([least, *(TOLERANCES.get(dtype.to_real(), math.inf) for dtype in dtypes)])
 
 
+class _Balance(NamedTuple):
+    lost: float
+    error: float  # that, as a share of the whole flux
+    allowed: float
+    ratio: float  # of the gradient to the slope
+    is_lost_on_the_way: bool  # as measured at the calls that communicate
+
+
+def _balance_of(table: torch.Tensor, tolerance: float, sequence_ranks: int) -> _Balance:
+    """`table` has a row for each pass, of `fluxes.LOST` and the rest."""
+    lost, chosen, loss, squares, doubts, joint, joint_squares = table.T
+    size, doubt = float(torch.maximum(squares, loss.square()).sum().sqrt()) or math.inf, float(doubts.sum().sqrt())
+    # A change that is meant may also be what makes the gradient right, and a sequence's ranks may share one loss.
+    readings = [chosen * counts - loss * (1 - 1 / copies) for counts in (0, 1) for copies in (1, sequence_ranks)]
+    least, least_joint = (min((each + shift for shift in readings), key=torch.norm) for each in (lost, joint))
+    allowed = _WHOLE * tolerance + 3 * doubt / size
+    joint_allowed = tolerance * max(float(joint_squares.sum().sqrt()), size / 2) + 3 * doubt
+    is_lost = bool(least_joint.norm() > joint_allowed and (lost - joint).norm() <= allowed * size)
+    ratio = 1 - float(least @ loss / (loss @ loss)) if loss.any() else math.inf
+    return _Balance(float(least.norm()), float(least.norm()) / size, allowed, ratio, is_lost)
+
+
 class DeepJudge:
     """All ranks that check must make the same calls."""
 
@@ -96,16 +119,17 @@ class DeepJudge:
             sums.of_joint_calls(names.joint, turns),
         ]
         passes, judged, chosen, joint = self._checkers.reduce([each.to(device, torch.float32) for each in tables])
-        findings = list(self._wrong_functions(names.judged, judged, tolerance / 2))
-        error, allowed, ratio = self._balance(passes, tolerance)
-        reason = ""
+        findings = list(self._wrong_functions(names.judged, judged, tolerance))
+        balances = [_balance_of(table, tolerance, self._sharing.sequence_ranks) for table in passes]
+        worst = max(balances, key=lambda each: (each.is_lost_on_the_way, each.error / each.allowed))
+        error, allowed, reason = worst.error, worst.allowed, ""
         if names.unfollowed:
             error, reason = 0.0, f"the loss depends on work that it did not see ({listed(names.unfollowed)})"
-        elif error > allowed * (1 if names.joint or names.collectives else _UNEXPLAINED):
-            findings.append(self._wrong_slope(names, joint, error, ratio, tolerance))
+        elif worst.is_lost_on_the_way or error > allowed * (1 if names.joint or names.collectives else _UNEXPLAINED):
+            findings.append(self._wrong_slope(names, joint, worst))
         elif error > allowed:
             reason = f"the slope is off by {error:.2g}, which the rounding of torch's own operations may explain"
-        depth = self._depth(books, len(names.judged) + len(names.joint), error, allowed)
+        depth = self._depth(books, len({*names.judged, *names.joint}.difference(names.collectives)), error, allowed)
         if not depth.covered and not reason:
             reason = f"it covers no parameter ({listed(names.gaps) if names.gaps else 'it saw none get a gradient'})"
         notes = [
@@ -118,8 +142,8 @@ class DeepJudge:
     def _wrong_functions(self, names: Sequence[str], table: torch.Tensor, tolerance: float) -> Iterator[Mismatch]:
         for name, row in zip(names, table.tolist()):
             defect, size, doubt = (math.sqrt(row[each]) for each in (fluxes.DEFECTS, fluxes.SIZES, fluxes.DOUBTS))
-            self.worst_function = max(getattr(self, "worst_function", 0.0), defect / (size or 1))
-            if defect > tolerance * size + 3 * doubt:
+            # The doubt is the size of a random error, which many calls average out.
+            if defect > math.hypot(tolerance * size, (1 + 3 / math.sqrt(row[fluxes.CALLS] or 1)) * doubt):
                 ratio = row[fluxes.PRODUCTS] / (row[fluxes.RECEIVED] or math.inf)
                 how = _how_far(defect / size, ratio, row[fluxes.DEFECTS], row[fluxes.RECEIVED], row[fluxes.CALLS])
                 cause = (
@@ -128,41 +152,23 @@ class DeepJudge:
                 )
                 yield Mismatch(name, self._step, ratio, defect / size, cause, of=CUSTOM_BACKWARD)
 
-    def _balance(self, passes: torch.Tensor, tolerance: float) -> tuple[float, float, float]:
-        """The error, what is allowed, and the gradient over the slope, for the worse of outer and nested passes."""
-        found = []
-        for lost, chosen, loss, squares, doubt in passes.transpose(1, 2):
-            size = float(torch.maximum(squares, loss.square()).sum().sqrt()) or math.inf
-            # A change that is meant may also be what makes the gradient right.
-            readings = (
-                lost + chosen * counts - loss * (1 - 1 / copies)
-                for counts in (0, 1)
-                for copies in (1, self._sharing.sequence_ranks)
-            )
-            least = min(readings, key=lambda each: float(each.norm()))
-            ratio = 1 - float(least @ loss / (loss @ loss)) if loss.any() else math.inf
-            found.append((float(least.norm()) / size, tolerance + 3 * float(doubt.sum().sqrt()) / size, ratio))
-        return max(found, key=lambda each: each[0] / each[1])
-
-    def _wrong_slope(self, names: _Names, joint: torch.Tensor, error: float, ratio: float, least: float) -> Mismatch:
-        """A Function that communicates is blamed only once the whole is known to be wrong."""
-        blamed = []
-        for name, (received, passed, squares) in zip(names.joint, joint.transpose(1, 2)):
-            defects, size = float((received - passed).square().sum()), float(squares.sum().sqrt())
-            if math.sqrt(defects) > least * size:
-                own = float(received @ passed / (received @ received))
-                how = _how_far(math.sqrt(defects) / size, own, defects, float(received @ received), len(received))
-                blamed.append((defects, name, f"the backward of {name}, which communicates, {how}. {_JOINT}"))
-        if names.collectives:
-            place, cause = names.collectives[0], f"{listed(names.collectives)} carries no gradient. {_NO_GRADIENT}"
-        elif blamed:
-            _, place, cause = max(blamed)
-        elif names.joint:
-            place, cause = LOSS, f"look at the Functions that communicate: {', '.join(names.joint)}. {_JOINT}"
+    def _wrong_slope(self, names: _Names, joint: torch.Tensor, balance: _Balance) -> Mismatch:
+        """A call that communicates is blamed only once the whole is known to be wrong."""
+        blamed = [(float((each[:, 0] - each[:, 1]).norm()), name, each) for name, each in zip(names.joint, joint)]
+        defect, place, table = max(blamed, key=lambda each: each[0], default=(0.0, LOSS, joint))
+        if place in names.collectives and defect > balance.lost / 4:
+            cause = f"{place} carries no gradient. {_NO_GRADIENT}"
+        elif defect > balance.lost / 4:
+            received, passed, squares = table.T
+            own = float(received @ passed / (received @ received))
+            how = _how_far(defect / float(squares.sum().sqrt()), own, defect**2, float(received @ received), len(table))
+            cause = f"the backward of {place}, which communicates, {how}. {_JOINT}"
+        elif suspects := sorted({*names.joint, *names.collectives}):
+            place, cause = LOSS, f"look at what communicates: {', '.join(suspects)}. {_JOINT}"
         else:
-            place, cause = LOSS, "has a tensor that backward needs been written through .data, or by a kernel?"
-        cause = f"the gradient is off the loss's slope by about {_percent(error)}: {cause}"
-        return Mismatch(place, self._step, ratio, error, cause, of=SLOPE)
+            cause = "has a tensor that backward needs been written through .data, or by a kernel?"
+        cause = f"the gradient is off the loss's slope by about {_percent(balance.error)}: {cause}"
+        return Mismatch(place, self._step, balance.ratio, balance.error, cause, of=SLOPE)
 
     def _depth(self, books: Books, functions: int, error: float, allowed: float) -> Depth:
         ledger, entries = self._ledger, self._catalogue.entries
@@ -193,5 +199,5 @@ def _percent(share: float) -> str:
 
 def _how_far(error: float, ratio: float, defects: float, received: float, samples: float) -> str:
     """`defects` and `received` are sums of squares. One sample cannot tell a factor from any other error."""
-    is_a_factor = samples > 1 and math.isclose(defects, (1 - ratio) ** 2 * received, rel_tol=0.002)
+    is_a_factor = samples > 1 and math.isclose(defects, (1 - ratio) ** 2 * received, rel_tol=0.0005)
     return f"gives {ratio:.3g} times the right gradient" if is_a_factor else f"is off by about {_percent(error)}"

@@ -16,7 +16,8 @@ from ..ledger.samples import HOST
 _SAME = 2e-3  # copies of a gradient differ only by the order of a kernel's additions
 _EXCUSED = (Role.TRUSTED, Role.JUDGED, Role.CHOSEN, Role.UNJUDGED)
 # For each backward pass. LOST is the flux that enters and never arrives, with the defects of excused calls left out.
-LOST, CHOSEN, LOSS, SQUARES, DOUBT = range(5)
+# JOINT is the same, as measured where it can be lost, and so without the rounding of the rest of the model.
+LOST, CHOSEN, LOSS, SQUARES, DOUBT, JOINT, JOINT_SQUARES = range(7)
 # For each name of a call.
 DEFECTS, SIZES, DOUBTS, PRODUCTS, RECEIVED, CALLS = range(6)
 
@@ -58,7 +59,8 @@ def shares_of(entries: Sequence[Entry], measures: list[list[float]], group: dist
     seen: collections.Counter[Hashable] = collections.Counter()
     keys = []
     for entry in entries:
-        seen[kind := (entry.call.name, entry.side.name, entry.turn, entry.is_nested)] += 1
+        kind = entry.call.name, entry.side.name, entry.turn, entry.is_nested
+        seen[kind] += 1
         keys.append((*kind, seen[kind]))
     everyones: list[Any] = [None] * group.size()
     dist.all_gather_object(everyones, dict(zip(keys, measures)), group)
@@ -83,12 +85,14 @@ class Sums:
 
     def of_passes(self, turns: int) -> torch.Tensor:
         """By whether they are nested, by turn, and by `LOST` and the rest."""
-        table = [[[0.0] * 5 for _ in range(turns)] for _ in range(2)]
+        table = [[[0.0] * 7 for _ in range(turns)] for _ in range(2)]
         largest_cuts: dict[tuple[int, bool], float] = collections.defaultdict(float)
         for (call, turn, is_nested), flow in self._shared.items():
             row, defect = table[is_nested][min(turn, turns - 1)], flow.received - flow.passed
             if call.role is Role.JOINT:
-                row[DOUBT] += call.uncertainty**2 * flow.squares
+                row[DOUBT] += call.uncertainty**2 * flow.squares + flow.underflow
+                row[JOINT] += defect
+                row[JOINT_SQUARES] += flow.squares
                 continue
             row[LOST] -= defect
             row[CHOSEN] += defect * (call.role is Role.CHOSEN)
