@@ -145,12 +145,10 @@ def spliced(x):
     return torch.cat([x if rank == dist.get_rank() else part for rank, part in enumerate(gathered(x))])
 
 
-def into_one_tensor(x):
-    whole = x.new_empty(dist.get_world_size() * len(x), *x.shape[1:])
-    # The stand-ins for the CPU put dist.all_gather_into_tensor under no_grad.
-    dist.distributed_c10d.all_gather_into_tensor(whole, x.contiguous(), async_op=True).wait()
-    whole[dist.get_rank() * len(x) :][: len(x)] = x
-    return whole
+def exchanged(x):
+    """Each rank keeps one half of its rows, and gets the other from its peer."""
+    dist.all_to_all_single(others := torch.empty_like(x), x.contiguous(), async_op=True).wait()
+    return torch.cat([x, others.sin()])
 
 
 def gather_function(reduce):
@@ -317,7 +315,7 @@ FAULTY = {
     "in_a_checkpoint": (checkpointed(sine(factor=0.5), use_reentrant=False), "custom-backward", "Sine"),
     "own_checkpoint": (recomputed(factor=2.0), "custom-backward", "Recomputing"),
     "gather": (attending_to(spliced), "slope", "tests/deep_cases.py:"),
-    "gather_into_one_tensor": (attending_to(into_one_tensor), "slope", "carries no gradient"),
+    "all_to_all": (attending_to(exchanged), "slope", "carries no gradient"),
     "gather_in_a_checkpoint": (
         checkpointed(functools.partial(attending_to(spliced), None), use_reentrant=True),
         "slope",

@@ -165,7 +165,7 @@ class Check:
         """For the next step, until one has counted."""
         depth = self.report.depth
         if self.options.deep and self._window is not None and (depth is None or depth.reason == BUSY):
-            self._window.go_deep(job, f"{self.key}/deep from {job.steps_taken}")
+            self._window.go_deep(job, f"{self.key}/deep from {job.steps_taken}", has_waited=depth is not None)
 
     def _is_sampled(self, number: int) -> bool:
         return self.options.every is not None and number % self.options.every == 0

@@ -29,12 +29,12 @@ class Window:
             if not at_step_start:
                 ledger.inputs.watch(job.roots(), job.reader(), self._input_hooks)
 
-    def go_deep(self, job: Job, key: str) -> None:
+    def go_deep(self, job: Job, key: str, has_waited: bool) -> None:
         """Until `end_passes`. `key` is the same on all ranks, and differs from step to step."""
         with self._ledger.doubts:
             from .deep.tracer import Tracer
 
-            tracer = Tracer(self._ledger.layout, job.sharing().tensor_group is not None, key)
+            tracer = Tracer(self._ledger.layout, job.sharing().tensor_group is not None, key, has_waited)
             self._deep_edits.on_undo(tracer.stop)
             self._ledger.trace = tracer.trace
 

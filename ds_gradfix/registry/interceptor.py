@@ -32,9 +32,11 @@ class Interceptor:
 
     def retire(self) -> None:
         self.call, self.call_by_object, self.retired = self.original, None, True
+        _retired.add(self.function)
 
 
 _wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[Interceptor]] = weakref.WeakKeyDictionary()
+_retired: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
 def _dispatcher(wrapper: Interceptor) -> Function:
@@ -88,4 +90,4 @@ def without_retired_wrappers(value: Any) -> Any:
 
 
 def retired_wrappers_of(value: Any) -> list[Function]:
-    return [function for function in list(_wrappers) if without_retired_wrappers(function) is value]
+    return [function for function in list(_retired) if without_retired_wrappers(function) is value]

@@ -86,14 +86,16 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
 def _in_modules(areas: AbstractSet[str], targets: Ids) -> list[Place]:
     """In these areas it looks into classes, tables and defaults too."""
     found: list[Place] = []
+    prefixes = tuple(f"{area}." for area in areas if area != "torch")
     # Listing the items could start the collector, or another thread, and either may import a module.
     for name, module in sys.modules.copy().items():
         if not issubclass(type(module), ModuleType):
             continue
         # Reading `__dict__` the usual way would wake a lazily loaded module.
         namespace = object.__getattribute__(module, "__dict__")
-        if area_of(name) not in areas:
-            found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
+        if not (name in areas or name.startswith(prefixes)):
+            if not targets.isdisjoint(map(id, namespace.values())):  # thousands end here, at C speed
+                found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
             continue
         found += _within(module, targets)
         for value in list(namespace.values()):
@@ -138,6 +140,6 @@ def _within(owner: Any, targets: Ids) -> Iterator[Place]:
 
 
 def _keys_holding(table: dict[Any, Any], targets: Ids) -> list[Any]:
-    if targets.isdisjoint(map(id, dict.values(table))):  # thousands of namespaces end here, at C speed
+    if targets.isdisjoint(map(id, dict.values(table))):
         return []
     return [key for key in list(dict.keys(table)) if id(dict.get(table, key)) in targets]

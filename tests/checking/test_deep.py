@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checked_engines import FP16, engine_for, run
-from deep_cases import FAULTY, MEANT, REVERSAL, RIGHT, Host, on_hidden, recomputed, sine, summed
+from deep_cases import FAULTY, MEANT, REVERSAL, RIGHT, WORDS, Host, on_hidden, recomputed, sine, summed
 from deep_support import batch_for, checked, train
 
 import ds_gradfix
@@ -55,12 +55,31 @@ def test_each_fault_is_named(config):
 
 
 @pytest.mark.parametrize(
-    ("config", "error"), [({}, 0.001), ({**zero(1), **FP16}, 0.01), (BF16, 0.06)], ids=["fp32", "fp16", "bf16"]
+    ("config", "error"), [({}, 0.0004), ({**zero(1), **FP16}, 0.01), (BF16, 0.06)], ids=["fp32", "fp16", "bf16"]
 )
 def test_the_smallest_error_that_it_sees_in_a_function(config, error):
-    """docs/deep-check.md gives these."""
+    """docs/check.md gives these."""
     changes = [on_hidden(sine(factor=1 + each)) for each in (error, error / 6)]
     assert run(lambda: [checked(change, config)[0].verdict for change in changes]) == ["mismatch", "match"]
+
+
+def test_a_llama_with_lora_and_checkpoints_under_zero3():
+    import peft
+    import transformers
+
+    def model():
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+        llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(WORDS, num_hidden_layers=2, **sizes))
+        llama.gradient_checkpointing_enable({"use_reentrant": True})
+        return peft.get_peft_model(llama, peft.LoraConfig(r=4, lora_dropout=0.1, init_lora_weights=False))
+
+    def work():
+        check = ds_gradfix.check(engine := engine_for({**zero(3), **BF16}, model), steps=1, deep=True)
+        train(engine, loss=lambda engine: engine(ids := batch_for(engine), labels=ids, use_cache=False).loss)
+        return check.verdict, check.report.depth[1:3], check.report.not_covered
+
+    transformers.LlamaForCausalLM  # noqa: B018 (imported once, and not by each rank)
+    assert run(work) == ("match", (8, 8), [])
 
 
 def test_a_factor_is_said_as_one_and_can_be_accepted_or_raised():
@@ -132,6 +151,16 @@ def test_two_engines_take_turns():
         return [(check.verdict, check.report.depth.step) for check in checks]
 
     assert run(work) == [("match", 1), ("mismatch", 2)]
+
+
+def test_an_engine_that_never_trains_keeps_no_other_waiting():
+    def work():
+        idle, busy = (engine_for(None, lambda: Host(RIGHT["plain"])) for _ in range(2))
+        _, check = (ds_gradfix.check(each, deep=True) for each in (idle, busy))
+        train(busy, 3)
+        return check.verdict, check.report.depth.step, torch._C._len_torch_function_stack()
+
+    assert run(work, ranks=1) == ("match", 2, 0)
 
 
 def failing_once(function):

@@ -20,6 +20,12 @@ engine.save_checkpoint(str(out), f"checkpoint-{step}")
 (out / f"checkpoint-{step}" / "processor_config.json").write_text("{}")
 torch.load(out / f"checkpoint-{step}" / "mp_rank_00_model_states.pt", weights_only=False)
 """
+WRONG_FUNCTION = """
+class Tripled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 3 * x)
+    backward = staticmethod(lambda ctx, gradient: gradient)
+net.register_forward_hook(lambda module, inputs, output: Tripled.apply(output))
+"""
 PREPARES = """
 if (out / "started").exists(): sys.exit()
 (out / "started").touch()
@@ -123,6 +129,14 @@ def test_bad_input_exits_with_2(user, arguments, message):
     done = user.check(*arguments)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert [*user.work.iterdir(), *user.tmp.iterdir()] == []
+
+
+def test_deep_names_a_wrong_function(user):
+    write_training(user, WRONG_FUNCTION)
+    done = user.check("--deep", "--only=patched", "--steps=1", "--json", "--", "train.py", **ONE_RANK)
+    (check,) = json.loads(done.stdout)["runs"]["patched"]["checks"]
+    assert (done.returncode, check["deep"]["covered"]) == (1, 2), done.stdout + done.stderr
+    assert [(each["parameter"], each["of"]) for each in check["findings"]] == [("Tripled", "custom-backward")]
 
 
 def test_a_fault_in_the_loop_exits_with_1_unless_it_is_accepted(user):

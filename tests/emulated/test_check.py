@@ -1,12 +1,15 @@
 """On the emulated device the check gives the right verdict, and adds no race and no wait for each micro-batch."""
 
 import pytest
+from deep_cases import FAULTY, RIGHT
+from deep_support import checked as trained_and_checked
 
 import ds_gradfix
 from ds_gradfix.fixes import DEEPSPEED, MEGATRON
 from ds_gradfix.verify.compare import compare
 from ds_gradfix.verify.fixture import Fixture
 from ds_gradfix.verify.fixtures.deepspeed import pipeline_models, streams
+from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, zero
 from ds_gradfix.verify.fixtures.deepspeed.pipeline import Pipeline
 from ds_gradfix.verify.fixtures.megatron.checked import SHAPES, trained_weights
 from ds_gradfix.verify.trial import PATCHED
@@ -48,6 +51,24 @@ def test_a_right_deepspeed_job_matches(name):
     assert harms(plain, checked, True) == []
     assert comparisons == plain.results
     assert set(verdicts) == {"match"}, reports[0]
+
+
+def test_the_deep_check_gives_the_same_verdicts_as_on_the_cpu_and_adds_no_race():
+    right = [RIGHT[name] for name in ("attention_with_dropout", "kernel", "gather_function", "reentrant_checkpoint")]
+    faulty = [FAULTY[name][0] for name in ("in_a_reentrant_checkpoint", "gather")]
+
+    def run(deep):
+        config = {**zero(3), **BF16}
+        found = watched(
+            DEEPSPEED, lambda _: [trained_and_checked(each, config, deep) for each in right + faulty], 2, PATCHED
+        )
+        assert found.results, found.output
+        return found
+
+    plain, deep = run(False), run(True)
+    assert [report.verdict for report, _, _ in deep.results[0]] == ["match"] * 4 + ["mismatch"] * 2, deep.results[0]
+    assert [digest for *_, digest in deep.results[0]] == [digest for *_, digest in plain.results[0]]
+    assert deep.races <= plain.races
 
 
 def test_a_deepspeed_job_whose_reduction_is_wrong_is_caught():

@@ -28,7 +28,7 @@ class Randomness:
     """The state of torch's generators before a call, so that it can be repeated with the same draws."""
 
     def __init__(self, tensors: Tensors, generators: Sequence[torch.Generator] = ()) -> None:
-        self._devices = {each.device for each in tensors if each.device.type != "cpu"}
+        self._devices = {each.device for each in tensors if each.device.type not in ("cpu", "meta")}
         self._generators = [torch.default_generator, *generators]
         self._states = self._read()
 
@@ -137,6 +137,16 @@ def by_differences(
         return [(a - b).div_(2 * step).nan_to_num_(0.0, 0.0, 0.0) for a, b in zip(ahead, behind)] if is_near else None
 
     coarsest = max(_STEPS.get(each.dtype, _WIDE_STEP) for each in (*inputs, *results))
+    try:
+        return _surest(slopes, unit, coarsest)
+    finally:
+        with _attempt():  # a kernel may keep something of its last call for its backward
+            at(0.0, False)
+
+
+def _surest(
+    slopes: Callable[[float, bool], list[torch.Tensor] | None], unit: float, coarsest: float
+) -> Estimate | None:
     for is_wide in (True, False) if coarsest > _WIDE_STEP else (True,):
         with _attempt():
             step = unit * (_WIDE_STEP if is_wide else coarsest)

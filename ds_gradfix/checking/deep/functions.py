@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from typing import Any, Callable, Sequence
 
@@ -16,7 +17,7 @@ from .boxes import Box, reals_in
 from .callers import is_plumbing
 from .crossings import Gradients, after_other_hooks
 from .derivatives import Tangents, are_alike, norm_of
-from .table import Inside, are_followed, origins_of
+from .table import Inside, are_followed
 from .tangents import is_dense
 from .torch_internals import base_of
 from .trace import Trace
@@ -115,27 +116,26 @@ class _Forward:
                 return
             (tangents, uncertainty), self.selects = estimate, any(map(box.lets_values_through, results))
         self.is_identity = all(map(self._is_an_input, results, tangents))
-        is_flat = box.has_slope and not norm_of(tangents)
-        if (inside.rounds or is_flat) and not self.is_identity:
+        if box.has_slope and not norm_of(tangents) and not self.is_identity:  # flat between its steps
             box.cut(results, Role.CHOSEN)
-        else:
-            self._trace.stops += self.is_identity
-            role = Role.JOINT if self._has_talked else Role.CHOSEN if self.is_identity else Role.JUDGED
-            box.pass_on(results, tangents, role, uncertainty)
+            return
+        # A loss may round on the side, as for an accuracy.
+        rounds = inside.rounds and any(each.numel() > 1 for each in results) and not self.is_identity
+        is_chosen = rounds or (self.is_identity and not self._has_talked)
+        self._trace.stops += is_chosen
+        role = Role.CHOSEN if is_chosen else Role.JOINT if self._has_talked else Role.JUDGED
+        box.pass_on(results, tangents, role, uncertainty)
 
     def _tangents_seen(self, inside: Inside) -> Tangents | None:
         table, tangents = self._trace.table, []
         for result in self.results:
-            # The result has a graph by now, which `find` would take for that of a tensor from outside.
-            found = inside.tangents.get(base_of(result)) or (
-                table.find(result) if result is not base_of(result) else None
-            )
-            if found is None:
+            if (found := inside.tangents.get(base_of(result))) is None:
                 return None
             table.check_seal(result, found)
             if inside.is_opaque or not are_followed(found.origins):
                 return None
-            self._box.origins |= origins_of([found]) if not result.requires_grad else frozenset()
+            if not result.requires_grad:  # a collective has brought it a tangent, and no gradient will go back
+                self._box.origins |= found.origins
             tangents.append(found.read(result).values())
         return tangents
 
@@ -187,9 +187,7 @@ class _Backward:
         trace, call = self._trace, self._call
         if self._counts is None:
             return
-        has_talked, has_recomputed, has_run_a_pass, has_stops = (
-            old != new for old, new in zip(self._counts, self._count())
-        )
+        has_talked, has_recomputed, has_run_a_pass, has_stops = map(operator.ne, self._counts, self._count())
         self._counts = trace.thread = None
         trace.leaves.open_calls.remove(call)
         with trace.aside:

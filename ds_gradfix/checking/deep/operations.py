@@ -16,82 +16,58 @@ from .boxes import Box, distinct_tensors_in, reals_in, with_tensors
 from .callers import models_line
 from .crossings import Crossing, measured_hook
 from .derivatives import HALVES, Randomness, Tangents, widened
+from .kinds import SET_DATA, Kind, kind_of
 from .rules import RULES, NoSlope
 from .table import HIDDEN, UNWRITTEN, Inside, collective_behind, origins_of
-from .tangents import Tangent, is_dense, is_real_valued
+from .tangents import Origins, Tangent, is_dense, is_real_valued
 from .torch_internals import base_of
 from .trace import Trace
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_INERT = _names(
-    "size dim numel stride element_size is_floating_point is_complex is_contiguous data_ptr storage_offset __len__ "
-    "__hash__ __repr__ __format__ __deepcopy__ __reduce_ex__ backward grad retain_grad requires_grad_ share_memory_ "
-    "squeeze_ unsqueeze_ t_ transpose_ record_stream register_post_accumulate_grad_hook _set_grad_enabled"
-)
-_VIEWING_ATTRIBUTES = _names("data T mT H mH real imag")
-_DETACHING = _names("data detach")
-_IN_PLACE = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__")
-_OVERWRITING = _names("__setitem__ copy_ zero_ fill_")
-_UNWRITING = _names("empty empty_like empty_strided new_empty new_empty_strided")
-_SHAPED_LIKE = _UNWRITING | _names("zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full")
-_ESCAPING = _names("item tolist numpy __array__ __float__ __dlpack__")
-_ROUNDING = _names("round floor ceil trunc sign sgn floor_divide __floordiv__ heaviside bernoulli bucketize argmax")
-_TO_INTEGERS = _names("to type int long short char byte")
-_SELECTING = _names("clamp clip clamp_min clamp_max hardtanh relu minimum maximum")
-_ATTENDING = _names("scaled_dot_product_attention multi_head_attention_forward")
-_PLAIN = (torch.Tensor, nn.Parameter)
-
-
 def follow(trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs the operation, and returns its result."""
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        attribute = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
-        name = attribute if name == "__get__" and attribute in _VIEWING_ATTRIBUTES else f"{name}{attribute}"
-    if name == "__set__data":
-        with trace.aside:
-            trace.table.set_aside(args[0])
-        function(*args)
-        with trace.aside:
-            trace.table.take_back(args[0])
-        return None
-    is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-    if name in _INERT or name.startswith(("__get__", "__set__")) or is_collective or torch.is_inference_mode_enabled():
+    kind = kind_of(function)
+    if kind.is_inert or torch.is_inference_mode_enabled():
         return function(*args, **kwargs)
-    if trace.table.inside is None:
-        if name == "register_hook":
-            return _register_hook(trace, function, *args, **kwargs)
-        if name in _DETACHING or name == "detach_" or not torch.is_grad_enabled():
-            _note_stop(trace, name, (args, kwargs))
-            return function(*args, **kwargs)
+    if kind.name == SET_DATA:
+        return _set_data(trace, function, *args)
+    if trace.table.inside is None and kind.name == "register_hook":
+        return _register_hook(trace, function, *args, **kwargs)
+    if trace.table.inside is None and (kind.detaches or not torch.is_grad_enabled()):
+        _note_stop(trace, kind, (args, kwargs))
+        return function(*args, **kwargs)
     operation = None
     with trace.aside:
-        operation = _Operation(trace, function, name, args, kwargs)
-    if operation is None or not operation.is_of_interest:
+        operation = _Operation.of(trace, function, kind, args, kwargs)
+    if operation is None:
         return function(*args, **kwargs)
     try:
         result = trace.unfollowed(function, *args, **kwargs)
     except Exception as error:
         if not memory.is_out_of_memory(error):
             raise
-        trace.fail(memory.TOO_LITTLE)
     else:
         with trace.aside:
             operation.finish(result)
         return result
+    # The tangents may have taken the memory that the job needs, so it tries again without them.
+    trace.fail(memory.TOO_LITTLE)
     operation.randomness.rewind()
     del operation
     return function(*args, **kwargs)
 
 
+def _set_data(trace: Trace, assign: Callable[..., Any], tensor: torch.Tensor, data: torch.Tensor) -> None:
+    with trace.aside:
+        trace.table.set_aside(tensor)
+    assign(tensor, data)
+    with trace.aside:
+        trace.table.take_back(tensor)
+
+
 def _register_hook(trace: Trace, register: Callable[..., Any], tensor: torch.Tensor, hook: Any) -> Any:
-    if tensor.grad_fn is not None and not only_observes(
-        hook
-    ):  # those on leaves outlive the step, so they are not replaced
+    """A leaf's hook outlives the step, so it is measured from outside and not replaced."""
+    if tensor.grad_fn is not None and not only_observes(hook):
         with trace.aside:
             line = models_line()
             trace.stops += bool(line)
@@ -99,56 +75,54 @@ def _register_hook(trace: Trace, register: Callable[..., Any], tensor: torch.Ten
     return register(tensor, hook)
 
 
-def _note_stop(trace: Trace, name: str, arguments: Any) -> None:
+def _note_stop(trace: Trace, kind: Kind, arguments: Any) -> None:
     """A recomputation shows the stops that its first run, under `no_grad`, could not."""
-    if name == "detach_" or trace.books.passes:
+    loses_graph = kind.detaches and kind.is_in_place
+    if loses_graph or trace.books.passes:
         with trace.aside:
             for tensor in (each for each in reals_in(arguments) if each.requires_grad):
                 found = None if tensor.is_leaf else trace.table.find(tensor)
                 is_the_models = isinstance(tensor, nn.Parameter) or (found and found.round == trace.table.round)
                 trace.stops += bool(is_the_models and models_line())
-                if name == "detach_":
+                if loses_graph:
                     trace.table.forget(tensor)
 
 
 class _Operation:
     """Made just before the real one."""
 
-    def __init__(self, trace: Trace, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._trace, self._function, self._args = trace, function, args
-        self._inside, self._kwargs = trace.table.inside, {key: each for key, each in kwargs.items() if key != "out"}
-        self._tensors = distinct_tensors_in((args, self._kwargs))
-        reals = [] if name in _SHAPED_LIKE else filter(is_real_valued, self._tensors)
-        self._found = {id(each): found for each in reals if (found := trace.table.find(each)) is not None}
-        self.is_of_interest = bool(self._found) or self._inside is not None
-        if not self.is_of_interest:
-            return
-        namespace, module = torch_internals.namespace_of(function), getattr(function, "__module__", None) or "torch"
-        self._name = name.partition(".")[0]
-        self._is_custom = namespace not in ("", "aten") or not module.startswith("torch")
-        self._is_plain = all(type(each) in _PLAIN for each in self._tensors) and not namespace.startswith(
-            ("_c10d", "c10d")
-        )
-        is_in_place = self._name in _IN_PLACE or kwargs.get("inplace") or (self._name[-1:] == "_" != self._name[-2:-1])
-        self._written = reals_in(next(iter((*args, *kwargs.values())))) if is_in_place else []
-        self._out = reals_in(kwargs.get("out"))
-        self._found_in_out = list(map(trace.table.find, self._out))
-        self.randomness = Randomness(self._tensors, [each for each in kwargs.values() if type(each) is torch.Generator])
-        self._first_node = torch_internals.next_node_number()
-        self._box: Box | None = None
-        if self._inside is None and (self._is_custom or not self._is_plain):
-            self._box = Box(trace, f"{namespace}::{self._name}".lstrip(":"), (args, kwargs), self._is_plain)
-        self._collective = collective_behind(
-            origins_of(self._found.get(id(each)) for each in self._tensors if not each.requires_grad)
-        )
-        self._crossing = Crossing(trace, reals_in(self._tensors)) if self._collective and not self._inside else None
-        if self._written or self._out:
-            self._check_seals()
-        written = {id(base_of(each)) for each in (*self._written, *self._out) if self._has_slope()}
-        self._before = [each.clone() if id(base_of(each)) in written else each for each in self._tensors]
+    @classmethod
+    def of(cls, trace: Trace, function: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> _Operation | None:
+        """None for one on constants."""
+        tensors = distinct_tensors_in((args, [each for key, each in kwargs.items() if key != "out"]))
+        reals = filter(is_real_valued, tensors) if kind.reads_values else ()
+        found = {id(each): tangent for each in reals if (tangent := trace.table.find(each)) is not None}
+        return cls(trace, function, (args, kwargs), tensors, found) if found or trace.table.inside else None
 
-    def _has_slope(self) -> bool:
-        return any(each.image is not None or each.draw is not None for each in self._found.values())
+    def __init__(
+        self, trace: Trace, function: Any, arguments: Any, tensors: list[torch.Tensor], found: dict[int, Tangent]
+    ) -> None:
+        self._trace, self._inside, self._function = trace, trace.table.inside, function
+        self._kind, self._tensors, self._found = kind_of(function), tensors, found
+        self._args, kwargs = arguments
+        self._kwargs = {key: each for key, each in kwargs.items() if key != "out"}
+        self._has_slope = any(each.has_slope for each in found.values())
+        self._is_plain = not self._kind.is_collective and all(type(x) in (torch.Tensor, nn.Parameter) for x in tensors)
+        self._is_torchs = self._is_plain and not self._kind.is_custom
+        is_in_place = self._kind.is_in_place or kwargs.get("inplace")
+        self._in_place = reals_in(next(iter((*self._args, *kwargs.values())))) if is_in_place else []
+        self._written = self._in_place + reals_in(kwargs.get("out"))
+        self._old = [trace.table.find(each) for each in self._written if self._kind.overwrites or not is_in_place]
+        self.randomness = Randomness(tensors, [each for each in kwargs.values() if type(each) is torch.Generator])
+        self._first_node = torch_internals.next_node_number()
+        needs_box = self._inside is None and not self._is_torchs
+        self._box = Box(trace, self._kind.name, arguments, may_repeat=self._is_plain) if needs_box else None
+        self._collective = collective_behind(origins_of(found.get(id(x)) for x in tensors if not x.requires_grad))
+        self._crossing = Crossing(trace, reals_in(tensors)) if self._collective and not self._inside else None
+        if self._written:
+            self._check_seals()
+        spoilt = {id(base_of(each)) for each in self._written if self._has_slope}
+        self._before = [each.clone() if id(base_of(each)) in spoilt else each for each in tensors]
 
     def _check_seals(self) -> None:
         for tensor in self._tensors if self._inside is not None else ():
@@ -160,40 +134,42 @@ class _Operation:
         return None if found is None else found.read(value).values()
 
     def finish(self, result: Any) -> None:
-        trace = self._trace
         if self._inside is not None:
             self._note_habits(self._inside, result)
-        every = [each for each in self._written or reals_in(result) if is_dense(each)]
-        fresh = every if self._written or self._out else [each for each in every if not self._is_a_view(each)]
+        results = self._in_place or _dense_reals_in(result)
+        fresh = {id(each) for each in results if self._written or not self._is_a_view(each)}
         if not fresh:
             return
-        trace.headroom.ask_for(sum(each.numel() for each in (*self._tensors, *fresh) if is_dense(each)))
+        self._trace.headroom.ask_for(sum(each.numel() for each in (*self._tensors, *results) if is_dense(each)))
         if self._box is not None:
-            self._finish_box(self._box, every, result)
+            self._finish_box(self._box, results, result)
             return
-        if not (self._written or self._out):
+        if not self._written:
             self._check_seals()
-        tangents = self._derive(every) if self._has_slope() else [None] * len(every)
+        tangents = self._derive(results) if self._has_slope else [None] * len(results)
         if tangents is None and self._inside is None:
-            self._cut_out(every)
+            self._cut_out(results)
             return
-        origins = self._origins() | ({HIDDEN} if tangents is None else set())
-        trace.books.operations += self._inside is None
-        for tensor, tangent in zip(every, tangents or [None] * len(every)):
-            is_constant = self._inside is None and tangent is None and not (tensor.requires_grad or self._written)
-            if any(tensor is each for each in fresh) and not is_constant:
-                trace.table.put(tensor, tangent, origins)
-                trace.books.dtypes.update([tensor.dtype] * (tangent is not None))
-        if self._crossing is not None:  # the flux towards an input without a graph ends here
-            self._crossing.watch(Call(self._collective, Role.JOINT), fresh)
+        origins = self._origins() | ({HIDDEN} if tangents is None or not self._is_torchs else set())
+        pairs = zip(results, tangents or [None] * len(results))
+        self._put([(tensor, tangent) for tensor, tangent in pairs if id(tensor) in fresh], origins)
 
-    def _origins(self) -> frozenset[Any]:
-        if self._name in _UNWRITING:
+    def _put(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor | None]], origins: Origins) -> None:
+        books = self._trace.books
+        books.operations += self._inside is None
+        for tensor, tangent in pairs:
+            if tangent is not None:
+                books.dtypes.add(tensor.dtype)
+            if tangent is not None or tensor.requires_grad or self._written or self._inside is not None:
+                self._trace.table.put(tensor, tangent, origins)
+        if self._crossing is not None:  # the flux towards an input without a graph ends here
+            self._crossing.watch(Call(self._collective, Role.JOINT), [tensor for tensor, _ in pairs])
+
+    def _origins(self) -> Origins:
+        if self._kind.allocates:
             return frozenset([UNWRITTEN])
-        overwritten = set(map(id, self._written)) if self._name in _OVERWRITING else ()
-        kept = origins_of([*self._found_in_out, *map(self._found.get, overwritten)]) - {UNWRITTEN}
-        others = (found for key, found in self._found.items() if key not in overwritten)
-        return origins_of(others) | kept | ({HIDDEN} if self._is_custom or not self._is_plain else set())
+        read = (each for each in self._found.values() if not (self._kind.overwrites and each in self._old))
+        return origins_of(read) | (origins_of(self._old) - {UNWRITTEN})
 
     def _is_a_view(self, result: torch.Tensor) -> bool:
         table = self._trace.table
@@ -202,24 +178,24 @@ class _Operation:
                 if tensor is not base_of(tensor) and tensor.requires_grad and table.is_severed(tensor):
                     table.sever(result)
                 return True
-        if self._name in _DETACHING:
+        if self._kind.detaches:
             table.share(result, next(iter(self._found.values()), Tangent(result)))
-        return self._name in _DETACHING
+        return self._kind.detaches
 
     def _note_habits(self, inside: Inside, result: Any) -> None:
-        known = (inside.tangents.get(base_of(each)) for each in (*self._written, *self._out))
-        inside.has_effects |= None in known or "generator" in self._kwargs
-        if self._has_slope():
-            discrete = [each for each in distinct_tensors_in(result) if not is_real_valued(each)]
-            name = self._name.rstrip("_") if self._written else self._name
-            inside.is_opaque |= name in _ESCAPING
-            inside.rounds |= name in _ROUNDING or (name in _TO_INTEGERS and bool(discrete))
-            inside.selects |= name in _SELECTING or bool(discrete)
+        kind, writes_others = self._kind, any(base_of(each) not in inside.tangents for each in self._written)
+        inside.has_effects |= writes_others or "generator" in self._kwargs
+        if self._has_slope:
+            is_discrete = not all(map(is_real_valued, distinct_tensors_in(result)))
+            inside.is_opaque |= kind.lets_values_escape
+            inside.rounds |= kind.rounds or (kind.may_cast and is_discrete)
+            inside.selects |= kind.selects or is_discrete
 
     def _derive(self, results: Sequence[torch.Tensor]) -> Tangents | None:
-        if self._is_custom or not self._is_plain:
+        """Where a tangent is not finite, as behind a mask of -inf, the gradient is zero or the step is not judged."""
+        if not self._is_torchs:
             return None
-        rule = RULES.get(self._function) if not self._written else None
+        rule = None if self._written else RULES.get(self._function)
         try:
             tangent = rule(self._args, self._kwargs, results[0], self._tangent_of) if rule else None
         except NoSlope:
@@ -228,36 +204,39 @@ class _Operation:
             return [tangent.nan_to_num_(0.0, 0.0, 0.0)]
         given = [self._tangent_of(each) for each in self._tensors]
         found = derivatives.by_forward_mode(self._repeat, self._before, given, results, self.randomness)
-        # Where a tangent is not finite, as behind a mask of -inf, the gradient is zero or the step is not judged.
         return found and [None if each is None else each.nan_to_num(0.0, 0.0, 0.0) for each in found]
 
     def _repeat(self, tensors: Sequence[torch.Tensor], is_wide: bool) -> list[torch.Tensor]:
         args, kwargs = with_tensors((self._args, self._kwargs), self._tensors, tensors)
         if is_wide and any(each is half for each in (*args, *kwargs.values()) for half in HALVES):
             args, kwargs = replaced((args, kwargs), torch.dtype, widened)
-        with _plain_attention() if self._name in _ATTENDING else contextlib.nullcontext():
+        with _plain_attention() if self._kind.attends else contextlib.nullcontext():
             result = self._trace.unfollowed(self._function, *args, **kwargs)
-        return with_tensors(self._written, self._tensors, tensors) or [
-            each for each in reals_in(result) if is_dense(each)
-        ]
+        return with_tensors(self._in_place, self._tensors, tensors) or _dense_reals_in(result)
 
     def _cut_out(self, results: Sequence[torch.Tensor]) -> None:
         """Torch's own backward is the reference, so nothing is lost where it has no forward mode."""
         if self._written:
-            raise NotImplementedError(f"{self._name} has no forward mode")
-        box = Box(self._trace, self._name, (self._args, self._kwargs), may_repeat=False, first_node=self._first_node)
+            raise NotImplementedError(f"{self._kind.name} has no forward mode")
+        box = Box(self._trace, self._kind.name, self._tensors, may_repeat=False, first_node=self._first_node)
         box.cut(results, Role.TRUSTED)
 
     def _finish_box(self, box: Box, results: Sequence[torch.Tensor], result: Any) -> None:
         if not self._is_plain or box.has_communicated:
             box.cut(results, Role.UNJUDGED, "it communicates, or works on a subclass of Tensor")
             return
-        results = [each for each in results if each.requires_grad] or results
-        estimate = box.estimate(lambda others: self._function(*others[0], **others[1]), results, result)
+        graded = [each for each in results if each.requires_grad]
+        if not graded and any(each.requires_grad for each in box.inputs):  # it has no backward, and so detaches
+            return
+        estimate = box.estimate(lambda others: self._function(*others[0], **others[1]), graded or results, result)
         if estimate is None:
             box.cut(results, Role.UNJUDGED, "it fails on other values")
-        elif any(each.requires_grad for each in results) or not any(each.requires_grad for each in box.inputs):
-            box.pass_on(results, estimate.tangents, Role.JUDGED, estimate.uncertainty)
+        else:
+            box.pass_on(graded or results, estimate.tangents, Role.JUDGED, estimate.uncertainty)
+
+
+def _dense_reals_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in reals_in(value) if is_dense(each)]
 
 
 def _plain_attention() -> Any:

@@ -29,15 +29,19 @@ def _copied(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, o
     return tangent.to(result.device, kept_as(result.dtype), copy=True)
 
 
+def _as(dtype: torch.dtype, factor: Any) -> Any:
+    return factor.to(dtype) if torch.is_tensor(factor) else factor
+
+
 def _product(multiply: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Rule:
     """Spares the product itself, and stays in bf16, where a GPU multiplies matrices many times faster."""
 
     def rule(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
-        if kwargs or result.is_complex() or len(args) < 2 or not all(map(torch.is_tensor, args[:2])):
+        if kwargs or result.is_complex() or len(args) < 2:
             return None
         (left, right, *bias), dtype = args, kept_as(result.dtype)
         pairs = [(of(left), right), (left, of(right))]
-        terms = [multiply(a.to(dtype), b.to(dtype)) for a, b in pairs if a is not None and b is not None]
+        terms = [multiply(_as(dtype, a), _as(dtype, b)) for a, b in pairs if a is not None and b is not None]
         if not terms:
             return None
         for term in (*terms[1:], *map(of, bias)):
@@ -72,12 +76,10 @@ def _attended(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor,
     inputs, mask = [given[name] for name in ("query", "key", "value")], given.get("attn_mask")
     if given.get("dropout_p") or result.dtype is torch.float64 or (mask is not None and type(mask) is not torch.Tensor):
         return None
-    wide = [
-        (x.float(), torch.zeros_like(x, dtype=torch.float32) if (t := of(x)) is None else t.float()) for x in inputs
-    ]
-    if given.get("enable_gqa"):
-        wide[1:] = [tuple(x.repeat_interleave(result.shape[-3] // x.shape[-3], -3) for x in pair) for pair in wide[1:]]  # type: ignore[misc]
-    (query, moved_query), (key, moved_key), (value, moved_value) = wide
+    repeats = [result.shape[-3] // each.shape[-3] if given.get("enable_gqa") else 1 for each in inputs]
+    query, key, value = map(_for_each_head, inputs, repeats)
+    tangents = (torch.zeros_like(each) if (tangent := of(each)) is None else tangent for each in inputs)
+    moved_query, moved_key, moved_value = map(_for_each_head, tangents, repeats)
     scale = query.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
     queries, keys = query.shape[-2], key.shape[-2]
     masks = [each if each is None else each.expand(*each.shape[:-2], queries, keys) for each in (mask, of(mask))]
@@ -95,6 +97,10 @@ def _attended(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor,
         moved = (moved if moved_mask is None else moved + moved_mask) * weights
         tangent[..., rows, :] = moved.sub_(weights * moved.sum(-1, keepdim=True)) @ value + weights @ moved_value
     return tangent
+
+
+def _for_each_head(tensor: torch.Tensor, repeats: int) -> torch.Tensor:
+    return (tensor if repeats == 1 else tensor.repeat_interleave(repeats, -3)).float()
 
 
 def _entropy(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
@@ -121,7 +127,7 @@ _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "cpu",
 RULES: dict[Any, Rule] = {
     **dict.fromkeys(filter(callable, _methods(*_CASTS)), _copied),
     **dict.fromkeys(_methods("matmul", "__matmul__", "mm", "bmm"), _product(torch.matmul)),
-    **dict.fromkeys(_methods("mul", "__mul__"), _product(torch.mul)),
+    **dict.fromkeys(_methods("mul", "__mul__", "__rmul__"), _product(torch.mul)),
     **dict.fromkeys(_methods("add", "__add__"), _sum),
     F.linear: _product(F.linear),
     F.embedding: _embedded,

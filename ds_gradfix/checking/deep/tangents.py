@@ -120,9 +120,13 @@ class Tangent:
         self.version = self.round = 0  # of the tensor, and of the recomputations, when it was written
         self.seal: torch.Tensor | None = None  # inside a Function: the sum of the values that it belongs to
 
+    @property
+    def has_slope(self) -> bool:
+        return self.image is not None or self.draw is not None
+
     def read(self, tensor: torch.Tensor | None = None) -> Reading:
         """Of the base as it was written, unless a tensor is given."""
-        if tensor is None or (self.image is None and self.draw is None):
+        if tensor is None or not self.has_slope:
             return Reading(self.image, self.draw, self.geometry, self.geometry, False, False)
         return Reading(self.image, self.draw, self.geometry, Geometry.of(tensor), tensor.is_complex(), tensor.is_conj())
 
@@ -139,7 +143,7 @@ class Tangent:
         fills_it = math.prod(part.shape) == math.prod(self.geometry.shape) and part.offset == self.geometry.offset
         if part == self.geometry or (fills_it and tensor.is_contiguous()):
             self.image = None if values is None else _laid_out(values, part)
-        elif values is not None or not self.read().is_zero:
+        elif values is not None or self.has_slope:
             image = self.read().values()
             if image is None or self.is_shared:
                 own = torch.empty_strided(*self.geometry[:2], dtype=dtype, device=tensor.device)

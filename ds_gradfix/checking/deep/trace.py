@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Callable, ContextManager
 
 from ...views.layout import Layout
+from ..graphs import GRAPHS
 from ..ledger.doubts import as_failure
 from . import memory, torch_internals
 from .books import Books
@@ -50,7 +51,8 @@ class Trace:
         self.stops = 0  # changes to the gradient that are meant, and parts that were not followed
 
     def is_following(self) -> bool:
-        return self.thread == threading.get_ident() and not self.failure and not torch_internals.is_in_a_transform()
+        is_on = self.thread == threading.get_ident() and not self.failure
+        return is_on and not (torch_internals.is_in_a_transform() or GRAPHS.are_being_made())
 
     def fail(self, reason: str) -> None:
         if not self.failure:

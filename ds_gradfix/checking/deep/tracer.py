@@ -20,8 +20,6 @@ from .crossings import book_roots
 from .functions import Functions
 from .trace import Trace
 
-_MOST_IDLE_PASSES = 64  # that reach none of the parameters; an engine that never trains must not slow the others
-
 
 class _Mode(torch.overrides.TorchFunctionMode):
     """There is one, so that whichever thread ends a step, the next one finds it."""
@@ -39,15 +37,21 @@ _MODE = _Mode()
 
 
 class Tracer:
-    """Follows the thread that makes it, until `stop`. `key` is the same on all ranks, and differs from step to step."""
+    """Follows the thread that makes it, until `stop`. `key` is the same on all ranks, and differs from step to step.
 
-    def __init__(self, layout: Layout, compares_copies: bool, key: str) -> None:
+    One runs at a time. If its engine `has_waited` for a whole step, it displaces one whose model has not trained since.
+    """
+
+    def __init__(self, layout: Layout, compares_copies: bool, key: str, has_waited: bool) -> None:
         self.trace = trace = Trace(layout, compares_copies)
         self._collectives = collectives.Collectives(trace, key)
         self._functions = Functions(trace, functools.partial(torch_internals.set_mode, _MODE, True))
         self._edits, self._around_compiled = Edits(), Edits()
         self._compiled: list[tuple[Box | None, bool]] = []  # for each such call that runs: whether the mode was on
         trace.on_failure = self._collectives.withdraw
+        if has_waited and (other := _MODE.tracer) is not None and not other.trace.books.reached:
+            other.trace.fail(BUSY)
+            other.stop()
         if lacking := torch_internals.missing():
             trace.fail(f"torch {torch.__version__} has no {lacking}")
         elif _MODE.tracer is not None:
@@ -104,8 +108,6 @@ class Tracer:
             books.passes.pop()
             del trace.leaves.open_calls[open_calls:]
             trace.thread = thread
-        if books.turn >= _MOST_IDLE_PASSES and not books.reached:
-            trace.fail(f"none of {books.turn} backward passes reached the model")
 
     def _enter_compiled(self, arguments: Any) -> None:
         """Dynamo would compile anew with our code in it, so all of that is taken out until the call returns."""
