@@ -24,7 +24,7 @@ ARCHITECTURES = {  # and the kind of their head
     **dict.fromkeys(("mixtral", "qwen2_moe", "mamba"), "CausalLM"),
     **dict.fromkeys(("bert", "deberta-v2"), "MaskedLM"),
     **dict.fromkeys(("t5", "bart"), "Seq2SeqLM"),
-    **dict.fromkeys(("vit", "resnet"), "ImageClassification"),
+    **dict.fromkeys(("vit", "convnext"), "ImageClassification"),
 }
 PRECISIONS = {"fp32": {}, "bf16": {"bf16": {"enabled": True}}, "fp16": {"fp16": {"enabled": True, "loss_scale": 256}}}
 

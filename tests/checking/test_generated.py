@@ -107,12 +107,13 @@ def test_drawn_jobs():
             if (truth, verdict, plugin) == ("wrong", "match", STOCK) and is_beyond_gradients(job):
                 truth = "wrong, though not in a gradient"
             tally[truth, verdict] += 1
+            tally["right", "and deep"] += truth == "right" and "deep: covered" in story
             if (truth, verdict) not in (("right", "match"), ("wrong", "mismatch"), ("failed", "")):
                 print(f"{truth}, but {verdict}, {plugin}: {job}\n{story}", flush=True)
         if number % 50 == 49:
             print(dict(tally), flush=True)
     print(dict(tally))
-    assert tally["right", "match"]
+    assert tally["right", "and deep"]
     assert tally["failed", HARMED] == tally["other bits", HARMED] == 0
     assert tally["right", "mismatch"] == tally["right", "not checked"] == 0
     assert tally["wrong", "mismatch"] >= 99 * (tally["wrong", "match"] + tally["wrong", "not checked"])

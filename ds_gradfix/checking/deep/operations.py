@@ -24,10 +24,9 @@ from .torch_internals import base_of
 from .trace import Trace
 
 
-def follow(trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def follow(trace: Trace, function: Callable[..., Any], kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs the operation, and returns its result."""
-    kind = kind_of(function)
-    if kind.is_inert or torch.is_inference_mode_enabled():
+    if torch.is_inference_mode_enabled():
         return function(*args, **kwargs)
     if kind.name == SET_DATA:
         return _set_data(trace, function, *args)

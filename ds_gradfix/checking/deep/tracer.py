@@ -18,6 +18,7 @@ from .books import Role
 from .boxes import Box, reals_in
 from .crossings import book_roots
 from .functions import Functions
+from .kinds import kind_of
 from .trace import Trace
 
 
@@ -27,10 +28,10 @@ class _Mode(torch.overrides.TorchFunctionMode):
     tracer: Tracer | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        tracer = self.tracer
-        if tracer is None or not tracer.trace.is_following():
+        tracer, kind = self.tracer, kind_of(function)
+        if tracer is None or kind.is_inert or not tracer.trace.is_following():
             return function(*args, **(kwargs or {}))
-        return operations.follow(tracer.trace, function, args, kwargs or {})
+        return operations.follow(tracer.trace, function, kind, args, kwargs or {})
 
 
 _MODE = _Mode()
