@@ -69,7 +69,7 @@ def test_a_llama_with_lora_and_checkpoints_under_zero3():
 
     def model():
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-        llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(WORDS, num_hidden_layers=2, **sizes))
+        llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, num_hidden_layers=2, **sizes))
         llama.gradient_checkpointing_enable({"use_reentrant": True})
         return peft.get_peft_model(llama, peft.LoraConfig(r=4, lora_dropout=0.1, init_lora_weights=False))
 
@@ -140,6 +140,17 @@ def test_the_config_turns_it_on_for_the_first_step_that_counts():
 
     verdict, steps, deep_step = run(work)
     assert (verdict, len(steps)) == ("match", 3) and deep_step == steps[0] > 1
+
+
+def test_a_batch_that_is_not_finite_and_is_dropped_does_not_count():
+    def work():
+        check = ds_gradfix.check(engine := engine_for(None, lambda: Host(RIGHT["function"])), steps=1, deep=True)
+        engine.backward(engine(batch_for(engine)) * torch.inf)
+        engine.zero_grad()
+        train(engine)
+        return check.verdict
+
+    assert run(work, ranks=1) == "match"
 
 
 def test_two_engines_take_turns():

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from check_support import require_check
 from checked_engines import engine_for, run
-from deep_cases import Host, sine
+from deep_cases import Host, attending_to, gather_function, sine, summed
 from deep_support import batch_for, checked, train
 from jobs.engines import tensor_parallel_groups
 from jobs.strategies import release_is
@@ -143,6 +143,26 @@ def test_it_finds_megatrons_strided_sum():
     assert_whole_match(patched)
 
 
+@pytest.mark.parametrize("sums", [True, False])
+def test_tensor_parallel_ranks_may_each_have_a_part_of_the_loss(sums):
+    """As under sequence parallelism that is written by hand."""
+
+    def work():
+        change = attending_to(gather_function(summed if sums else torch.clone))
+        check = ds_gradfix.check(engine := tensor_parallel_engine(lambda: Host(change)), steps=1, deep=True)
+        train(engine)
+        return [each.parameter for each in check.findings if each.of == "slope"]
+
+    assert run(work) == ["Gather"] * (not sums)
+
+
+def tensor_parallel_engine(model):
+    import deepspeed
+
+    deepspeed.initialize = functools.partial(deepspeed.initialize, mpu=tensor_parallel_groups())
+    return engine_for(None, model)
+
+
 TILES = {
     "TiledMLP": lambda model, hidden: tiled_mlp(model.stem, hidden, 3),
     "SequenceTiledCompute": lambda model, hidden: hidden + tiled_loss(model.stem, hidden, 3, "mean") / 8,
@@ -165,10 +185,7 @@ def test_it_finds_tensor_parallels_gather_under_an_engine():
             self.block = shard_of(nn.Sequential(nn.Linear(width, width), nn.Tanh()), torch.device("cpu"))
 
     def work():
-        import deepspeed
-
-        deepspeed.initialize = functools.partial(deepspeed.initialize, mpu=tensor_parallel_groups())
-        check = ds_gradfix.check(engine := engine_for(None, Sharded), steps=1, deep=True)
+        check = ds_gradfix.check(engine := tensor_parallel_engine(Sharded), steps=1, deep=True)
         train(engine, loss=lambda engine: engine(batch_for(engine, replica=0)))
         return check.report
 

@@ -19,9 +19,11 @@ FLUX, SIZE, UNDERFLOW = range(3)  # what is measured; the parts' sums follow
 class Role(enum.Enum):
     """Of a place where flux enters or leaves what torch's own operations carry."""
 
-    LOSS = enum.auto()  # all tensor-parallel ranks share it
+    LOSS = enum.auto()
     SHARD = enum.auto()  # a parameter of which each rank has its own
-    LEAF = enum.auto()
+    WEIGHT = enum.auto()  # any other parameter of the model
+    STRANGER = enum.auto()  # a parameter of another model
+    INPUT = enum.auto()
     TRUSTED = enum.auto()  # torch's or the framework's own code, or a checkpoint that is judged as it recomputes
     JUDGED = enum.auto()  # must pass on what it receives
     JOINT = enum.auto()  # may be right only together with other ranks and other calls
@@ -64,6 +66,7 @@ class Books:
         self.origins: Origins = frozenset()  # of all roots
         self.reached: set[int] = set()  # the ids of the parameters that got a gradient
         self.gaps: list[str] = []
+        self.fruitless: set[str] = set()  # the Functions whose forward communicates, and returns what it was given
 
     @property
     def is_open(self) -> bool:
@@ -87,8 +90,15 @@ class Books:
         self.entries.append(Entry(call, side, self.turn, len(self.passes) > 1))
         self.measures.append(measure)
 
+    def end_turn(self) -> None:
+        """A pass that trains only another model is struck out, since nothing says which ranks share that."""
+        roles = {entry.call.role for entry in self.entries if entry.turn == self.turn}
+        if Role.STRANGER in roles and roles.isdisjoint((Role.SHARD, Role.WEIGHT)):
+            self.strike_turn()
+        else:
+            self.turn += 1
+
     def strike_turn(self) -> None:
-        """A pass that has failed leaves flux on the way."""
         while self.entries and self.entries[-1].turn == self.turn:
             del self.entries[-1], self.measures[-1]
 

@@ -135,7 +135,8 @@ class Crossing:
                 edge = (child, output) if leaf is None else id(leaf)
                 if leaf is not None:
                     call.parameters.add(id(leaf))
-                    self._tangents.setdefault(edge, functools.partial(_of_leaf, self._trace.leaves.draw_for(leaf)))
+                if leaf is not None and edge not in self._tangents:
+                    self._tangents[edge] = functools.partial(_of_leaf, self._trace.leaves.draw_for(leaf))
                 if may_be_fused(leaf):
                     meter = _FusedMeter(self._trace, call, position, leaf)
                     node.register_prehook(meter.begin)

@@ -123,6 +123,8 @@ class _Forward:
         rounds = inside.rounds and any(each.numel() > 1 for each in results) and not self.is_identity
         is_chosen = rounds or (self.is_identity and not self._has_talked)
         self._trace.stops += is_chosen
+        if self.is_identity and self._has_talked:
+            self._trace.books.fruitless.add(self.call.name)
         role = Role.CHOSEN if is_chosen else Role.JOINT if self._has_talked else Role.JUDGED
         box.pass_on(results, tangents, role, uncertainty)
 

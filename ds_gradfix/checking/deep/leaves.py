@@ -59,11 +59,12 @@ class Leaves:
 
     def _new_arrival(self, tensor: torch.Tensor) -> _Arrival:
         if (placed := self._placed.get(id(tensor))) is None:
-            draw = direction(0, 1.0, tensor) if isinstance(tensor, nn.Parameter) else fresh_direction(tensor)
-            return _Arrival(id(tensor), Call("another leaf", Role.LEAF), draw)
+            if isinstance(tensor, nn.Parameter):
+                return _Arrival(id(tensor), Call("another model's weight", Role.STRANGER), direction(0, 1.0, tensor))
+            return _Arrival(id(tensor), Call("an input", Role.INPUT), fresh_direction(tensor))
         is_a_shard = placed.split is Split.SHARDS  # any other may be a copy, which must move as its counterparts do
         seed = zlib.crc32(str((placed.identity.family, is_a_shard and placed.identity.part)).encode())
-        call = Call(placed.name, Role.SHARD if is_a_shard else Role.LEAF)
+        call = Call(placed.name, Role.SHARD if is_a_shard else Role.WEIGHT)
         return _Arrival(id(tensor), call, direction(seed, 1.0, tensor))
 
     def surround_hooks(self) -> None:

@@ -101,8 +101,9 @@ class Tracer:
                     trace.leaves.surround_hooks()
         try:
             yield
-            books.turn += is_outermost
-        except BaseException:
+            if is_outermost:
+                books.end_turn()
+        except BaseException:  # which leaves flux on the way
             books.strike_turn()
             raise
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
@@ -51,6 +52,7 @@ class _Names(NamedTuple):
     collectives: list[str]  # outside any Function, whose results reach a loss
     unfollowed: list[str]
     gaps: list[str]
+    fruitless: list[str]
 
 
 def _own_names(books: Books) -> _Names:
@@ -58,7 +60,7 @@ def _own_names(books: Books) -> _Names:
     by_role = ([call.name for call in calls if call.role is role] for role in (Role.JUDGED, Role.JOINT, Role.CHOSEN))
     origins = ([each.name for each in books.origins if each.is_followed is wanted] for wanted in (True, False))
     unjudged = [f"the backward of {call.name}: {call.why_unjudged}" for call in calls if call.role is Role.UNJUDGED]
-    return _Names(*(sorted(set(names)) for names in (*by_role, *origins, unjudged + books.gaps)))
+    return _Names(*(sorted(set(names)) for names in (*by_role, *origins, unjudged + books.gaps, books.fruitless)))
 
 
 def _tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
@@ -74,12 +76,17 @@ class _Balance(NamedTuple):
     is_lost_on_the_way: bool  # as measured at the calls that communicate
 
 
-def _balance_of(table: torch.Tensor, tolerance: float, sequence_ranks: int) -> _Balance:
+def _balance_of(table: torch.Tensor, tolerance: float, sharing: Sharing, may_add_losses: bool) -> _Balance:
     """`table` has a row for each pass, of `fluxes.LOST` and the rest."""
-    lost, chosen, loss, squares, doubts, joint, joint_squares = table.T
+    lost, chosen, loss, own_loss, squares, doubts, joint, joint_squares = table.T
     size, doubt = float(torch.maximum(squares, loss.square()).sum().sqrt()) or math.inf, float(doubts.sum().sqrt())
-    # A change that is meant may also be what makes the gradient right, and a sequence's ranks may share one loss.
-    readings = [chosen * counts - loss * (1 - 1 / copies) for counts in (0, 1) for copies in (1, sequence_ranks)]
+    tensor_ranks = 1 if sharing.tensor_group is None else sharing.tensor_group.size()
+    choices = (
+        (0, chosen),  # a change that is meant may also be what makes the gradient right
+        (0, loss * (1 / sharing.sequence_ranks - 1)),  # a sequence's ranks may each have the whole loss
+        (own_loss * (1 / tensor_ranks - 1), *[0] * may_add_losses),  # the gradient is of those losses' mean, or sum
+    )
+    readings = [sum(each) for each in itertools.product(*choices)]
     least, least_joint = (min((each + shift for shift in readings), key=torch.norm) for each in (lost, joint))
     allowed = _WHOLE * tolerance + 3 * doubt / size
     joint_allowed = tolerance * max(float(joint_squares.sum().sqrt()), size / 2) + 3 * doubt
@@ -98,12 +105,11 @@ class DeepJudge:
     def judge(self, trace: Trace) -> DeepJudgement:
         books, device = trace.books, self._ledger.layout.device
         measures = fluxes.measures_of(books)
-        is_finite = all(math.isfinite(value) for measure in measures for value in measure)
-        if failures := self._checkers.pool([reason for reason in [trace.failure or _why_not(is_finite)] if reason]):
+        if failures := self._checkers.pool([trace.failure] * bool(trace.failure)):
             return DeepJudgement(Depth(self._step, reason=failures[0].value))
         pooled = [each.value for each in self._checkers.pool([_own_names(books)])]
         names = _Names(*(sorted(set().union(*lists)) for lists in zip(*pooled)))
-        largest = max((value for measure in measures for value in map(abs, measure)), default=0.0)
+        largest = max((abs(value) for measure in measures for value in measure if math.isfinite(value)), default=0.0)
         own = [books.turn, -(books.turn or math.inf), _tolerance(books.dtypes, device), largest]
         turns, negated_fewest, tolerance, largest = self._checkers.reduce(maxima=[floats(own, device)])[0].tolist()
         if not turns or not math.isfinite(tolerance):
@@ -120,7 +126,11 @@ class DeepJudge:
         ]
         passes, judged, chosen, joint = self._checkers.reduce([each.to(device, torch.float32) for each in tables])
         findings = list(self._wrong_functions(names.judged, judged, tolerance))
-        balances = [_balance_of(table, tolerance, self._sharing.sequence_ranks) for table in passes]
+        are_finite = passes.isfinite().all(2).all(0)  # a script may drop the other passes
+        if not are_finite.any():
+            return DeepJudgement(Depth(self._step, reason="its derivatives are not finite"))
+        joint = joint[:, are_finite]
+        balances = [_balance_of(each[are_finite], tolerance, self._sharing, not names.fruitless) for each in passes]
         worst = max(balances, key=lambda each: (each.is_lost_on_the_way, each.error / each.allowed))
         error, allowed, reason = worst.error, worst.allowed, ""
         if names.unfollowed:
@@ -163,6 +173,9 @@ class DeepJudge:
             own = float(received @ passed / (received @ received))
             how = _how_far(defect / float(squares.sum().sqrt()), own, defect**2, float(received @ received), len(table))
             cause = f"the backward of {place}, which communicates, {how}. {_JOINT}"
+        elif names.fruitless:
+            place = names.fruitless[0]
+            cause = f"the forward of {place} communicates, and returns its input as it was. Does it sum a copy?"
         elif suspects := sorted({*names.joint, *names.collectives}):
             place, cause = LOSS, f"look at what communicates: {', '.join(suspects)}. {_JOINT}"
         else:
@@ -187,10 +200,6 @@ class DeepJudge:
         )
         operations, unfollowed = map(int, counts.tolist())
         return Depth(self._step, len(every - left_out), len(every), operations, unfollowed, functions, error, allowed)
-
-
-def _why_not(is_finite: bool) -> str:
-    return "" if is_finite else "its derivatives are not finite"
 
 
 def _percent(share: float) -> str:

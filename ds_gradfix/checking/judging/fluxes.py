@@ -17,7 +17,8 @@ _SAME = 2e-3  # copies of a gradient differ only by the order of a kernel's addi
 _EXCUSED = (Role.TRUSTED, Role.JUDGED, Role.CHOSEN, Role.UNJUDGED)
 # For each backward pass. LOST is the flux that enters and never arrives, with the defects of excused calls left out.
 # JOINT is the same, as measured where it can be lost, and so without the rounding of the rest of the model.
-LOST, CHOSEN, LOSS, SQUARES, DOUBT, JOINT, JOINT_SQUARES = range(7)
+# OWN_LOSS is the flux of a loss that differs between the tensor-parallel ranks.
+LOST, CHOSEN, LOSS, OWN_LOSS, SQUARES, DOUBT, JOINT, JOINT_SQUARES = range(8)
 # For each name of a call.
 DEFECTS, SIZES, DOUBTS, PRODUCTS, RECEIVED, CALLS = range(6)
 
@@ -31,8 +32,10 @@ class Flow:
     received_squares: float = 0.0
     passed_squares: float = 0.0
     underflow: float = 0.0  # squared
+    is_shared: bool = False  # with the other tensor-parallel ranks
 
     def add(self, side: Side, measure: Sequence[float], share: float) -> None:
+        self.is_shared |= share < 1
         self.underflow += share * measure[UNDERFLOW] ** 2
         if side is Side.RECEIVED:
             self.received += share * measure[FLUX]
@@ -66,8 +69,8 @@ def shares_of(entries: Sequence[Entry], measures: list[list[float]], group: dist
     dist.all_gather_object(everyones, dict(zip(keys, measures)), group)
 
     def is_shared(entry: Entry, key: Hashable, own: list[float]) -> bool:
-        if entry.call.role in (Role.LOSS, Role.SHARD):
-            return entry.call.role is Role.LOSS
+        if entry.call.role is Role.SHARD:
+            return False
         return all(key in each and math.dist(each[key], own) <= _SAME * math.hypot(*own) for each in everyones)
 
     return [1 / group.size() if is_shared(*each) else 1.0 for each in zip(entries, keys, measures)]
@@ -85,7 +88,7 @@ class Sums:
 
     def of_passes(self, turns: int) -> torch.Tensor:
         """By whether they are nested, by turn, and by `LOST` and the rest."""
-        table = [[[0.0] * 7 for _ in range(turns)] for _ in range(2)]
+        table = [[[0.0] * 8 for _ in range(turns)] for _ in range(2)]
         largest_cuts: dict[tuple[int, bool], float] = collections.defaultdict(float)
         for (call, turn, is_nested), flow in self._shared.items():
             row, defect = table[is_nested][min(turn, turns - 1)], flow.received - flow.passed
@@ -97,6 +100,7 @@ class Sums:
             row[LOST] -= defect
             row[CHOSEN] += defect * (call.role is Role.CHOSEN)
             row[LOSS] += flow.passed * (call.role is Role.LOSS)
+            row[OWN_LOSS] += flow.passed * (call.role is Role.LOSS and not flow.is_shared)
             row[DOUBT] += flow.underflow
             if call.role in _EXCUSED:  # a chain of these would only repeat one flux
                 largest_cuts[turn, is_nested] = max(largest_cuts[turn, is_nested], flow.squares)
@@ -110,7 +114,7 @@ class Sums:
         """By name, and by `DEFECTS` and the rest."""
         rows = {name: [0.0] * 6 for name in names}
         for (call, _), flow in self._own.items():
-            if call.role is role:
+            if call.role is role and math.isfinite(flow.received + flow.passed):
                 doubt = call.uncertainty**2 * flow.squares + flow.underflow
                 terms = (flow.received - flow.passed) ** 2, flow.squares, doubt, flow.received * flow.passed
                 rows[call.name] = [a + b for a, b in zip(rows[call.name], (*terms, flow.received**2, 1))]
