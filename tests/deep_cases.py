@@ -190,6 +190,31 @@ def assembled(model, hidden):
     return whole
 
 
+def written_twice(model, hidden):
+    """Torch gives the gradient to each of the values that compete for a place."""
+    places, whole = torch.tensor([0, 1, 0, 0], device=hidden.device), hidden.sin()
+    whole[places] = hidden
+    return whole + torch.zeros_like(hidden).scatter(0, places[:, None, None].expand_as(hidden), hidden)
+
+
+@torch.jit.script
+def scripted(x):
+    return x.sin() * 2 + x
+
+
+class WithPrediction(Function):
+    """Rounds only on the side."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_non_differentiable(best := x.argmax(-1))
+        return 2 * x, best
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return 3 * gradient
+
+
 def rotated(model, hidden):
     pairs = torch.view_as_complex(hidden.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * (pairs.conj().abs() * 1j).exp()).flatten(-2).to(hidden.dtype)
@@ -267,6 +292,8 @@ RIGHT = {
     "plain": on_hidden(torch.sin),
     "written_in_place": written_in_place,
     "assembled": assembled,
+    "written_twice": written_twice,
+    "scripted": on_hidden(scripted),
     "complex_numbers": rotated,
     "attention_with_dropout": attention,
     "masked_by_infinity": masked,
@@ -300,6 +327,7 @@ MEANT = {
     "reversal_in_a_checkpoint": checkpointed(REVERSAL, use_reentrant=True),
     "rounding": on_hidden(ROUNDING),
     "rounding_kernel": on_hidden(function(functools.partial(in_numpy, np.sign), lambda gradient, x: gradient)),
+    "through_integers": on_hidden(function(lambda x: (x * 4).int().to(x) * x.std(), lambda gradient, x: gradient / 2)),
     "clamp": on_hidden(function(lambda x: x.clamp(-0.3, 0.3), lambda gradient, x: gradient)),
     "hook": hooked,
     "hooks_on_weights": with_hooks_on_weights,
@@ -310,6 +338,7 @@ FAULTY = {
     "function_with_weights": (affine(8), "custom-backward", "Affine"),
     "kernel": (on_hidden(sine(noisy_sine, 2.0)), "custom-backward", "Sine"),
     "kernel_for_half_precision": (lambda _, x: sine(only_in([x.dtype]), 1.5)(x), "custom-backward", "Sine"),
+    "with_a_prediction": (on_hidden(lambda x: WithPrediction.apply(x)[0]), "custom-backward", "WithPrediction"),
     "custom_operator": (lambda model, hidden: custom_operator(0.5)(hidden), "custom-backward", "deep_cases::sine50"),
     "in_a_reentrant_checkpoint": (checkpointed(sine(factor=0.5), use_reentrant=True), "custom-backward", "Sine"),
     "in_a_checkpoint": (checkpointed(sine(factor=0.5), use_reentrant=False), "custom-backward", "Sine"),

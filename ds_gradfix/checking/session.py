@@ -177,7 +177,7 @@ class Check:
             self._checkers.roll_call()
             if self._judge is None:
                 with self._checkers.together():
-                    self._judge = Judge(ledger, self._checkers, self.options, job.sharing())
+                    self._judge = Judge(ledger, self._checkers, self.options)
         except Abandoned as abandoned:
             self._give_up(str(abandoned))
         if (judge := self._judge) is None:

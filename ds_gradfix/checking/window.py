@@ -34,7 +34,7 @@ class Window:
         with self._ledger.doubts:
             from .deep.tracer import Tracer
 
-            tracer = Tracer(self._ledger.layout, job.sharing().tensor_group is not None, key, has_waited)
+            tracer = Tracer(self._ledger.layout, job.sharing(), key, has_waited)
             self._deep_edits.on_undo(tracer.stop)
             self._ledger.trace = tracer.trace
 

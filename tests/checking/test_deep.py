@@ -105,7 +105,7 @@ def test_stops_inside_a_checkpoint_of_the_models_own_leave_only_its_plumbing_unj
 
 
 def state_of_torch(engine):
-    owners = (torch.autograd.function._SingleLevelFunction, torch.autograd.Variable, dist.ProcessGroup)
+    owners = (torch.autograd.Function.__base__, torch.autograd.Variable, dist.ProcessGroup, torch.ScriptFunction)
     modules = (torch.overrides, sys.modules["torch._dynamo.eval_frame"])
     hooks = [len(each._backward_hooks or ()) for each in engine.module.parameters()]
     return [dict(vars(each)) for each in (*owners, *modules)], torch._C._len_torch_function_stack(), hooks
@@ -240,6 +240,14 @@ def test_compiled_code_is_not_covered_and_is_compiled_only_once():
 
     gap = "the backward of compiled code: set TORCHDYNAMO_DISABLE=1 for a deep check"
     assert run(work, ranks=1) == ("match", [gap], 2, "mismatch", 1)
+
+
+def test_a_hook_on_a_node_is_not_a_mismatch():
+    def change(model, hidden):
+        (hidden := hidden.sin()).grad_fn.register_hook(lambda gradients, _: (-gradients[0],))
+        return hidden
+
+    assert "a hook on a grad_fn" in run(lambda: checked(change)[0], ranks=1).why_not_checked
 
 
 def test_a_loss_with_a_gradient_penalty_is_not_checked():

@@ -66,6 +66,7 @@ class Books:
         self.origins: Origins = frozenset()  # of all roots
         self.reached: set[int] = set()  # the ids of the parameters that got a gradient
         self.gaps: list[str] = []
+        self.may_have_node_hooks = False  # the model has asked for a `grad_fn`, and a hook there cannot be measured
         self.fruitless: set[str] = set()  # the Functions whose forward communicates, and returns what it was given
 
     @property

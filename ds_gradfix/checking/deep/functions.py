@@ -17,7 +17,7 @@ from .boxes import Box, reals_in
 from .callers import is_plumbing
 from .crossings import Gradients, after_other_hooks
 from .derivatives import Tangents, are_alike, norm_of
-from .table import Inside, are_followed
+from .table import ROUNDED, Inside, are_followed
 from .tangents import is_dense
 from .torch_internals import base_of
 from .trace import Trace
@@ -94,7 +94,7 @@ class _Forward:
         self.call, self.results = box.call, [each for each in reals_in(result) if is_dense(each)]
         if any(each.requires_grad for each in self.results):
             self.results = [each for each in self.results if each.requires_grad]
-        self.is_identity = self.selects = False
+        self.is_identity = self.selects = self._rounds = False
 
     def settle(self, inside: Inside | None, arguments: Any, run: Callable[[Any], Any]) -> None:
         """Without `inside`, the Function is trusted."""
@@ -119,9 +119,7 @@ class _Forward:
         if box.has_slope and not norm_of(tangents) and not self.is_identity:  # flat between its steps
             box.cut(results, Role.CHOSEN)
             return
-        # A loss may round on the side, as for an accuracy.
-        rounds = inside.rounds and any(each.numel() > 1 for each in results) and not self.is_identity
-        is_chosen = rounds or (self.is_identity and not self._has_talked)
+        is_chosen = not self._has_talked if self.is_identity else self._rounds
         self._trace.stops += is_chosen
         if self.is_identity and self._has_talked:
             self._trace.books.fruitless.add(self.call.name)
@@ -134,10 +132,11 @@ class _Forward:
             if (found := inside.tangents.get(base_of(result))) is None:
                 return None
             table.check_seal(result, found)
+            self._rounds |= ROUNDED in found.origins
             if inside.is_opaque or not are_followed(found.origins):
                 return None
             if not result.requires_grad:  # a collective has brought it a tangent, and no gradient will go back
-                self._box.origins |= found.origins
+                self._box.origins |= found.origins - {ROUNDED}
             tangents.append(found.read(result).values())
         return tangents
 

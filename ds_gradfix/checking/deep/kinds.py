@@ -17,7 +17,7 @@ _INERT = _names(
     "__hash__ __repr__ __format__ __deepcopy__ __reduce_ex__ backward grad retain_grad requires_grad_ share_memory_ "
     "squeeze_ unsqueeze_ t_ transpose_ record_stream register_post_accumulate_grad_hook _set_grad_enabled"
 )
-_VIEWING_ATTRIBUTES = _names("data T mT H mH real imag")
+_ATTRIBUTES = _names("data T mT H mH real imag grad_fn")  # the others are inert
 _IN_PLACE = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__")
 _ALLOCATING = _names("empty empty_like empty_strided new_empty new_empty_strided")
 _SHAPED_LIKE = _names("zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full")
@@ -49,7 +49,7 @@ class Kind(NamedTuple):
 def _name_of(function: Any) -> str:
     name = str(getattr(function, "__name__", "")).partition(".")[0]
     attribute = getattr(getattr(function, "__self__", None), "__name__", "")
-    if name == "__get__" and attribute in _VIEWING_ATTRIBUTES:
+    if name == "__get__" and attribute in _ATTRIBUTES:
         return str(attribute)
     return SET_DATA if (name, attribute) == ("__set__", "data") else name
 

@@ -18,7 +18,7 @@ from .crossings import Crossing, measured_hook
 from .derivatives import HALVES, Randomness, Tangents, widened
 from .kinds import SET_DATA, Kind, kind_of
 from .rules import RULES, NoSlope
-from .table import HIDDEN, UNWRITTEN, Inside, collective_behind, origins_of
+from .table import HIDDEN, ROUNDED, UNWRITTEN, Inside, collective_behind, origins_of
 from .tangents import Origins, Tangent, is_dense, is_real_valued
 from .torch_internals import base_of
 from .trace import Trace
@@ -27,6 +27,9 @@ from .trace import Trace
 def follow(trace: Trace, function: Callable[..., Any], kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs the operation, and returns its result."""
     if torch.is_inference_mode_enabled():
+        return function(*args, **kwargs)
+    if kind.name == "grad_fn":
+        trace.books.may_have_node_hooks = trace.books.may_have_node_hooks or bool(models_line())
         return function(*args, **kwargs)
     if kind.name == SET_DATA:
         return _set_data(trace, function, *args)
@@ -106,6 +109,7 @@ class _Operation:
         self._args, kwargs = arguments
         self._kwargs = {key: each for key, each in kwargs.items() if key != "out"}
         self._has_slope = any(each.has_slope for each in found.values())
+        self._is_rounded = False
         self._is_plain = not self._kind.is_collective and all(type(x) in (torch.Tensor, nn.Parameter) for x in tensors)
         self._is_torchs = self._is_plain and not self._kind.is_custom
         is_in_place = self._kind.is_in_place or kwargs.get("inplace")
@@ -168,7 +172,7 @@ class _Operation:
         if self._kind.allocates:
             return frozenset([UNWRITTEN])
         read = (each for each in self._found.values() if not (self._kind.overwrites and each in self._old))
-        return origins_of(read) | (origins_of(self._old) - {UNWRITTEN})
+        return origins_of(read) | (origins_of(self._old) - {UNWRITTEN}) | ({ROUNDED} if self._is_rounded else set())
 
     def _is_a_view(self, result: torch.Tensor) -> bool:
         table = self._trace.table
@@ -184,17 +188,19 @@ class _Operation:
     def _note_habits(self, inside: Inside, result: Any) -> None:
         kind, writes_others = self._kind, any(base_of(each) not in inside.tangents for each in self._written)
         inside.has_effects |= writes_others or "generator" in self._kwargs
+        discrete = [each for each in distinct_tensors_in(result) if not is_real_valued(each)]
         if self._has_slope:
-            is_discrete = not all(map(is_real_valued, distinct_tensors_in(result)))
             inside.is_opaque |= kind.lets_values_escape
-            inside.rounds |= kind.rounds or (kind.may_cast and is_discrete)
-            inside.selects |= kind.selects or is_discrete
+            inside.selects |= kind.selects or bool(discrete)
+            self._is_rounded = kind.rounds or (kind.may_cast and bool(discrete))
+        self._is_rounded |= any(base_of(each) in inside.rounded for each in self._tensors)
+        inside.rounded.update({base_of(each): True for each in discrete if self._is_rounded})
 
     def _derive(self, results: Sequence[torch.Tensor]) -> Tangents | None:
         """Where a tangent is not finite, as behind a mask of -inf, the gradient is zero or the step is not judged."""
         if not self._is_torchs:
             return None
-        rule = None if self._written else RULES.get(self._function)
+        rule = None if self._written and not self._in_place else RULES.get(self._function)
         try:
             tangent = rule(self._args, self._kwargs, results[0], self._tangent_of) if rule else None
         except NoSlope:

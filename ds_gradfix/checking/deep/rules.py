@@ -7,6 +7,7 @@ from typing import Any, Callable, Optional, Sequence
 import torch
 import torch.nn.functional as F
 
+from ...containers import found_in
 from .derivatives import widened
 from .tangents import kept_as
 
@@ -70,6 +71,38 @@ def _embedded(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor,
     return rows if padding is None else rows.masked_fill_((indices == padding % len(weight))[..., None], 0)
 
 
+def _written_at(
+    places: torch.Tensor, result: torch.Tensor, old: torch.Tensor | None, new: torch.Tensor
+) -> torch.Tensor:
+    """Of several values for one place only one lands, but torch gives each the gradient. So their tangents add up."""
+    flat = torch.zeros(result.numel(), dtype=new.dtype, device=new.device) if old is None else old.to(new).flatten()
+    places = places.flatten()
+    return flat.index_fill(0, places, 0).index_add_(0, places, new.flatten()).view(result.shape)
+
+
+def _places_in(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+
+
+def _assigned(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
+    if kwargs or len(args) != 3 or result.is_complex() or (new := of(args[2])) is None:
+        return None
+    if not any(each.dtype is not torch.bool for each in found_in(args[1], torch.Tensor)):
+        return None
+    places = _places_in(result)[args[1]]
+    spread = torch.empty(places.shape, dtype=kept_as(result.dtype), device=result.device)
+    spread[...] = new
+    return _written_at(places, result, of(args[0]), spread)
+
+
+def _scattered(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
+    given = dict(zip(("input", "dim", "index", "src"), args), **kwargs)
+    if "reduce" in given or result.is_complex() or (new := of(given.get("src"))) is None:
+        return None
+    places = _places_in(result).gather(given["dim"], given["index"])
+    return _written_at(places, result, of(given["input"]), new[tuple(map(slice, places.shape))])
+
+
 def _attended(args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor, of: TangentOf) -> torch.Tensor | None:
     """A few queries at a time. Forward mode would hold all the scores, which the real kernel never does."""
     given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args), **kwargs)
@@ -129,6 +162,8 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys(_methods("matmul", "__matmul__", "mm", "bmm"), _product(torch.matmul)),
     **dict.fromkeys(_methods("mul", "__mul__", "__rmul__"), _product(torch.mul)),
     **dict.fromkeys(_methods("add", "__add__"), _sum),
+    **dict.fromkeys(_methods("__setitem__", "index_put", "index_put_"), _assigned),
+    **dict.fromkeys(_methods("scatter", "scatter_"), _scattered),
     F.linear: _product(F.linear),
     F.embedding: _embedded,
     F.cross_entropy: _entropy,

@@ -16,6 +16,7 @@ from .tangents import NO_ORIGINS, Draw, Geometry, Origin, Origins, Reading, Tang
 from .torch_internals import base_of, version_of
 
 HIDDEN = Origin(False, "code that torch cannot look into")
+ROUNDED = Origin(True, "a rounding")
 UNWRITTEN = Origin(False, "memory that a kernel may have filled")
 
 
@@ -49,7 +50,7 @@ class Inside:
     leaves: set[int] = dataclasses.field(default_factory=set)  # the ids of those that it reads
     is_opaque: bool = False  # values have left torch's sight
     has_effects: bool = False  # on more than its results, so it cannot be run again
-    rounds: bool = False
+    rounded: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)  # tensors of integers
     selects: bool = False
 
 

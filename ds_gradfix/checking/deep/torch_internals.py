@@ -17,6 +17,8 @@ Node = Any  # of autograd's graph
 _torch: Any = torch
 _NEEDED = (
     "_C.DisableTorchFunction",
+    "_C.ScriptFunction",
+    "_C.ScriptMethod",
     "_C._DisableAutocast",
     "_C._DisableTorchDispatch",
     "_C._are_functorch_transforms_active",
@@ -155,6 +157,17 @@ def intercept_passes(
     """`around` gets the roots, their gradients, and whether all leaves get theirs. Megatron calls the engine itself."""
     variable = _torch.autograd.Variable
     edits.set(variable, "_execution_engine", _Engine(variable._execution_engine, around))
+
+
+def intercept_scripted_calls(edits: Edits, handler: Callable[..., Any]) -> None:
+    """Calls `handler(original, scripted, *args, **kwargs)`."""
+    for kind in (_torch._C.ScriptFunction, _torch._C.ScriptMethod):
+        intercept_method(edits, kind, "__call__", handler)
+
+
+def intercept_method(edits: Edits, kind: type, name: str, handler: Callable[..., Any]) -> None:
+    original = getattr(kind, name)
+    edits.set(kind, name, lambda *args, **kwargs: handler(original, *args, **kwargs))
 
 
 def intercept_compiled_calls(edits: Edits, on_enter: Callable[[Any], None], on_exit: Callable[[Any], None]) -> None:

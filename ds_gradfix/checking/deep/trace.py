@@ -8,6 +8,7 @@ from typing import Any, Callable, ContextManager
 
 from ...views.layout import Layout
 from ..graphs import GRAPHS
+from ..job import Sharing
 from ..ledger.doubts import as_failure
 from . import memory, torch_internals
 from .books import Books
@@ -36,9 +37,13 @@ class _Aside:
 
 
 class Trace:
-    def __init__(self, layout: Layout, compares_copies: bool) -> None:
+    def __init__(self, layout: Layout, sharing: Sharing) -> None:
         self.aside: ContextManager[None] = _Aside(self)
-        self.books, self.headroom = Books(compares_copies), memory.Headroom(layout.device)
+        self.sharing = sharing
+        self.books, self.headroom = (
+            Books(compares_copies=sharing.tensor_group is not None),
+            memory.Headroom(layout.device),
+        )
         self.leaves = Leaves(self, layout.parameters)
         self.table = Table(self.leaves.draw_for)
         self.held: weakref.WeakSet[Any] = weakref.WeakSet()  # hooks that hold tangents; each has `release`

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ...registry import Edits
 from ...views.layout import Layout
+from ..job import Sharing
 from ..report import BUSY
 from . import collectives, operations, torch_internals
 from .books import Role
@@ -43,8 +44,8 @@ class Tracer:
     One runs at a time. If its engine `has_waited` for a whole step, it displaces one whose model has not trained since.
     """
 
-    def __init__(self, layout: Layout, compares_copies: bool, key: str, has_waited: bool) -> None:
-        self.trace = trace = Trace(layout, compares_copies)
+    def __init__(self, layout: Layout, sharing: Sharing, key: str, has_waited: bool) -> None:
+        self.trace = trace = Trace(layout, sharing)
         self._collectives = collectives.Collectives(trace, key)
         self._functions = Functions(trace, functools.partial(torch_internals.set_mode, _MODE, True))
         self._edits, self._around_compiled = Edits(), Edits()
@@ -74,16 +75,35 @@ class Tracer:
 
     def _intercept(self) -> None:
         torch_internals.intercept_functions(self._edits, self._functions.apply)
+        torch_internals.intercept_scripted_calls(self._edits, self._run_scripted)
         torch_internals.intercept_passes(self._edits, self._around_pass)
         for name in (*collectives.IN_PLACE, *collectives.INTO_OTHERS, *collectives.NOT_FOLLOWED):
             if hasattr(dist.ProcessGroup, name):  # the methods, since scripts keep aliases of the functions
-                self._edits.set(dist.ProcessGroup, name, self._method(name, getattr(dist.ProcessGroup, name)))
+                handler = functools.partial(self._collectives.run, name)
+                torch_internals.intercept_method(self._edits, dist.ProcessGroup, name, handler)
         # Under any mode, torch's encoder layers would leave their fused path, and round differently.
         asks = torch.overrides.has_torch_function
         self._edits.set(torch.overrides, "has_torch_function", functools.partial(_without_the_mode, asks))
 
-    def _method(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._collectives.run(name, original, *args, **kwargs)
+    def _run_scripted(self, call: Callable[..., Any], scripted: Any, *args: Any, **kwargs: Any) -> Any:
+        """No mode sees into it, but its backward is torch's own."""
+        box = self._box_for("TorchScript", (args, kwargs))
+        result = (
+            call(scripted, *args, **kwargs) if box is None else self.trace.unfollowed(call, scripted, *args, **kwargs)
+        )
+        self._cut(box, result, Role.TRUSTED)
+        return result
+
+    def _box_for(self, name: str, arguments: Any) -> Box | None:
+        if self.trace.is_following() and self.trace.table.inside is None and torch.is_grad_enabled():
+            with self.trace.aside:
+                return Box(self.trace, name, arguments, may_repeat=False)
+        return None
+
+    def _cut(self, box: Box | None, result: Any, role: Role, why_unjudged: str = "") -> None:
+        if box is not None and not self.trace.failure:
+            with self.trace.aside:
+                box.cut(reals_in(result), role, why_unjudged)
 
     @contextlib.contextmanager
     def _around_pass(self, roots: Sequence[Any], gradients: Sequence[Any], is_whole: bool) -> Iterator[None]:
@@ -116,9 +136,7 @@ class Tracer:
         box, was_on = None, torch_internals.set_mode(_MODE, False)
         if not self._compiled:
             self._edits.undo()
-            if self.trace.is_following() and self.trace.table.inside is None and torch.is_grad_enabled():
-                with self.trace.aside:
-                    box = Box(self.trace, "compiled code", arguments, may_repeat=False)
+            box = self._box_for("compiled code", arguments)
         self._compiled.append((box, was_on))
 
     def _exit_compiled(self, result: Any) -> None:
@@ -127,9 +145,7 @@ class Tracer:
         box, was_on = self._compiled.pop()
         if not self._compiled:
             self._intercept()
-        if box is not None and not self.trace.failure:
-            with self.trace.aside:
-                box.cut(reals_in(result), Role.UNJUDGED, "set TORCHDYNAMO_DISABLE=1 for a deep check")
+        self._cut(box, result, Role.UNJUDGED, "set TORCHDYNAMO_DISABLE=1 for a deep check")
         torch_internals.set_mode(_MODE, was_on)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from typing import Any, Hashable, Sequence
+from typing import Any, Hashable, Iterable, NamedTuple, Sequence
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,31 @@ _EXCUSED = (Role.TRUSTED, Role.JUDGED, Role.CHOSEN, Role.UNJUDGED)
 # OWN_LOSS is the flux of a loss that differs between the tensor-parallel ranks.
 LOST, CHOSEN, LOSS, OWN_LOSS, SQUARES, DOUBT, JOINT, JOINT_SQUARES = range(8)
 # For each name of a call.
-DEFECTS, SIZES, DOUBTS, PRODUCTS, RECEIVED, CALLS = range(6)
+DEFECTS, SIZES = range(2)  # sums of squares; the doubts, received times passed, received squared and the calls follow
+
+
+class Names(NamedTuple):
+    """Of the calls and places that the verdict may speak of."""
+
+    judged: list[str]
+    joint: list[str]
+    chosen: list[str]
+    collectives: list[str]  # outside any Function, whose results reach a loss
+    unfollowed: list[str]
+    gaps: list[str]
+    fruitless: list[str]
+
+    @classmethod
+    def of(cls, books: Books) -> Names:
+        calls, roles = {entry.call for entry in books.entries}, (Role.JUDGED, Role.JOINT, Role.CHOSEN)
+        by_role = ([call.name for call in calls if call.role is role] for role in roles)
+        origins = ([each.name for each in books.origins if each.is_followed is wanted] for wanted in (True, False))
+        unjudged = [f"the backward of {call.name}: {call.why_unjudged}" for call in calls if call.role is Role.UNJUDGED]
+        return cls.merged([(*by_role, *origins, unjudged + books.gaps, books.fruitless)])
+
+    @classmethod
+    def merged(cls, everyones: Iterable[Sequence[Iterable[str]]]) -> Names:
+        return cls(*(sorted(set().union(*lists)) for lists in zip(*everyones)))
 
 
 @dataclasses.dataclass

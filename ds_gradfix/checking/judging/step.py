@@ -9,7 +9,6 @@ from typing import Iterable, Iterator, Sequence
 import torch
 
 from ..checkers import Checkers
-from ..job import Sharing
 from ..ledger import MOST_AUDITED, Ledger
 from ..ledger.produced import SQUARES, SUM
 from ..ledger.samples import floats
@@ -68,10 +67,9 @@ def _place_of(finding: Mismatch) -> tuple[object, ...]:
 class Judge:
     """All ranks that check must make the same calls."""
 
-    def __init__(self, ledger: Ledger, checkers: Checkers, options: CheckOptions, sharing: Sharing) -> None:
+    def __init__(self, ledger: Ledger, checkers: Checkers, options: CheckOptions) -> None:
         ledger.doubts.raise_any_failure()
         self._ledger, self._checkers, self._accepted = ledger, checkers, options.accept
-        self._sharing = sharing
         self._loss = LossJudge(ledger, checkers, steps_to_confirm=min(options.steps, 2))
         own = floats([ledger.layout.steps_in_parts, not ledger.is_audited], ledger.layout.device)
         self.steps_in_parts, self._lacks_audit = map(bool, checkers.reduce(maxima=[own])[0])  # on any rank
@@ -157,7 +155,7 @@ class Judge:
         if (trace := self._ledger.trace) is not None:
             from .deep import DeepJudge
 
-            judge = DeepJudge(self._ledger, self._checkers, self.catalogue, self._sharing, judgement.number)
+            judge = DeepJudge(self._ledger, self._checkers, self.catalogue, trace.sharing, judgement.number)
             judgement.depth, findings, notes, gaps = judge.judge(trace)
             judgement.notes += notes
             judgement.gaps += gaps
