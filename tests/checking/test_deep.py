@@ -55,11 +55,11 @@ def test_each_fault_is_named(config):
 
 
 @pytest.mark.parametrize(
-    ("config", "error"), [({}, 0.0004), ({**zero(1), **FP16}, 0.01), (BF16, 0.06)], ids=["fp32", "fp16", "bf16"]
+    ("config", "error"), [({}, 0.0003), ({**zero(1), **FP16}, 0.006), (BF16, 0.04)], ids=["fp32", "fp16", "bf16"]
 )
 def test_the_smallest_error_that_it_sees_in_a_function(config, error):
     """docs/check.md gives these."""
-    changes = [on_hidden(sine(factor=1 + each)) for each in (error, error / 6)]
+    changes = [on_hidden(sine(factor=1 + each)) for each in (error, error / 4)]
     assert run(lambda: [checked(change, config)[0].verdict for change in changes]) == ["mismatch", "match"]
 
 

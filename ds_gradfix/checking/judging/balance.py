@@ -12,7 +12,7 @@ from ..job import Sharing
 from ..report import LOSS
 from .fluxes import Names
 
-_WHOLE = 6  # times one call's tolerance: the roundings of all operations add up
+_WHOLE = 12  # times one call's rounding, since those of all operations add up
 _NO_GRADIENT = (
     "Use the collective of torch.distributed.nn.functional, whose backward sums over the ranks, "
     "or detach its input if no gradient is meant"
@@ -31,7 +31,12 @@ class Balance(NamedTuple):
     is_lost_on_the_way: bool  # as measured at the calls that communicate, where there is less rounding
 
 
-def balance_of(table: torch.Tensor, tolerance: float, sharing: Sharing, names: Names) -> Balance:
+def margin(samples: float) -> float:
+    """How far the mean square of so many random errors may lie above their usual size, as a factor on its root."""
+    return 1 + 3 / math.sqrt(samples)
+
+
+def balance_of(table: torch.Tensor, rounding: float, sharing: Sharing, names: Names) -> Balance:
     """`table` has a row for each pass, of `fluxes.LOST` and the rest."""
     lost, chosen, loss, own_loss, squares, doubts, joint, joint_squares = table.T
     size, doubt = float(torch.maximum(squares, loss.square()).sum().sqrt()) or math.inf, float(doubts.sum().sqrt())
@@ -44,8 +49,8 @@ def balance_of(table: torch.Tensor, tolerance: float, sharing: Sharing, names: N
     )
     readings = [sum(each) for each in itertools.product(*choices)]
     least, least_joint = (min((each + shift for shift in readings), key=torch.norm) for each in (lost, joint))
-    allowed = _WHOLE * tolerance + 3 * doubt / size
-    joint_allowed = tolerance * max(float(joint_squares.sum().sqrt()), size / 2) + 3 * doubt
+    allowed = _WHOLE * rounding + 3 * doubt / size
+    joint_allowed = margin(len(table)) * math.hypot(rounding * max(float(joint_squares.sum().sqrt()), size / 3), doubt)
     is_lost = bool(least_joint.norm() > joint_allowed and (lost - joint).norm() <= allowed * size)
     ratio = 1 - float(least @ loss / (loss @ loss)) if loss.any() else math.inf
     return Balance(float(least.norm()), float(least.norm()) / size, allowed, ratio, is_lost)

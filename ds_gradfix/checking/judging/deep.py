@@ -17,12 +17,12 @@ from ..ledger.samples import floats
 from ..options import CUSTOM_BACKWARD, SLOPE
 from ..report import Depth, Mismatch
 from . import fluxes
-from .balance import Balance, balance_of, how_far, percent, place_and_cause
+from .balance import Balance, balance_of, how_far, margin, percent, place_and_cause
 from .catalogue import Catalogue
 from .fluxes import Names, Sums
 
-# Of one call, by the coarsest dtype that the step computes in.
-_TOLERANCES = {torch.bfloat16: 0.015, torch.float16: 0.0025, torch.float32: 0.0001, torch.float64: 0.0001}
+# What rounding may do to one call's flux, by the coarsest dtype that the step computes in.
+_ROUNDING = {torch.bfloat16: 0.007, torch.float16: 0.001, torch.float32: 0.00005, torch.float64: 0.00005}
 _UNEXPLAINED = 4  # times what is allowed: below that, an error with no suspect may be torch's own rounding
 _MOST_LINES = 8  # of notes, and of gaps
 _FUNCTION_REMEDY = (
@@ -42,14 +42,14 @@ class _Extremes(NamedTuple):
 
     turns: float
     negated_turns: float  # of the ranks that have run a pass
-    tolerance: float
+    rounding: float
     measure: float
     may_have_node_hooks: float
 
 
-def _tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
-    least = _TOLERANCES[torch.float16 if device.type == "cuda" else torch.float32]  # cuDNN computes fp32 in TF32
-    return max([least, *(_TOLERANCES.get(dtype.to_real(), math.inf) for dtype in dtypes)])
+def _rounding(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    least = _ROUNDING[torch.float16 if device.type == "cuda" else torch.float32]  # cuDNN computes fp32 in TF32
+    return max([least, *(_ROUNDING.get(dtype.to_real(), math.inf) for dtype in dtypes)])
 
 
 class DeepJudge:
@@ -65,7 +65,7 @@ class DeepJudge:
         books, measures = trace.books, fluxes.measures_of(trace.books)
         names = Names.merged(each.value for each in self._checkers.pool([Names.of(books)]))
         most = self._extremes(books, measures)
-        if not most.turns or math.isinf(most.tolerance):
+        if not most.turns or math.isinf(most.rounding):
             return self._without_verdict(
                 "it computes in fewer than 16 bits" if most.turns else "it saw no backward pass"
             )
@@ -73,9 +73,9 @@ class DeepJudge:
         are_finite = passes.isfinite().all(2).all(0)  # a script may drop the other passes
         if not are_finite.any():
             return self._without_verdict("its derivatives are not finite")
-        balances = (balance_of(each[are_finite], most.tolerance, self._sharing, names) for each in passes)
+        balances = (balance_of(each[are_finite], most.rounding, self._sharing, names) for each in passes)
         worst = max(balances, key=lambda each: (each.is_lost_on_the_way, each.error / each.allowed))
-        findings = list(self._wrong_functions(names.judged, judged, most.tolerance))
+        findings = list(self._wrong_functions(names.judged, judged, most.rounding))
         reason = _doubt_about(worst, names, bool(most.may_have_node_hooks))
         if not reason and (worst.is_lost_on_the_way or worst.error > worst.allowed):
             place, cause = place_and_cause(worst, names, joint[:, are_finite])
@@ -84,7 +84,7 @@ class DeepJudge:
         notes = [
             f"{name} changes the gradient, which is taken to be meant"
             for name, row in zip(names.chosen, chosen.tolist())
-            if row[fluxes.DEFECTS] > most.tolerance**2 * row[fluxes.SIZES]
+            if row[fluxes.DEFECTS] > (margin(1) * most.rounding) ** 2 * row[fluxes.SIZES]
         ]
         depth = self._depth(books, names, worst, reason)
         return DeepJudgement(depth, findings, notes[:_MOST_LINES], names.gaps[:_MOST_LINES])
@@ -94,8 +94,8 @@ class DeepJudge:
 
     def _extremes(self, books: Books, measures: list[list[float]]) -> _Extremes:
         largest = max((abs(value) for measure in measures for value in measure if math.isfinite(value)), default=0.0)
-        tolerance = _tolerance(books.dtypes, self._device)
-        own = _Extremes(books.turn, -(books.turn or math.inf), tolerance, largest, books.may_have_node_hooks)
+        rounding = _rounding(books.dtypes, self._device)
+        own = _Extremes(books.turn, -(books.turn or math.inf), rounding, largest, books.may_have_node_hooks)
         return _Extremes(*self._checkers.reduce(maxima=[floats(own, self._device)])[0].tolist())
 
     def _summed(self, books: Books, measures: list[list[float]], names: Names, most: _Extremes) -> list[torch.Tensor]:
@@ -111,10 +111,9 @@ class DeepJudge:
         )
         return self._checkers.reduce([each.to(self._device, torch.float32) for each in tables])
 
-    def _wrong_functions(self, names: Sequence[str], table: torch.Tensor, tolerance: float) -> Iterator[Mismatch]:
+    def _wrong_functions(self, names: Sequence[str], table: torch.Tensor, rounding: float) -> Iterator[Mismatch]:
         for name, (defects, sizes, doubts, products, received, calls) in zip(names, table.tolist()):
-            # The doubt is the size of a random error, which many calls average out.
-            if calls and defects > tolerance**2 * sizes + (1 + 3 / math.sqrt(calls)) ** 2 * doubts:
+            if calls and defects > margin(calls) ** 2 * (rounding**2 * sizes + doubts):
                 ratio, error = products / received if received else math.inf, math.sqrt(defects / sizes)
                 cause = f"the backward of {name} {how_far(error, ratio, defects, received, calls)}. {_FUNCTION_REMEDY}"
                 yield Mismatch(name, self._step, ratio, error, cause, of=CUSTOM_BACKWARD)
