@@ -8,6 +8,7 @@ from typing import AbstractSet, Any, Iterator, Union
 
 ABSENT: Any = object()
 Ids = AbstractSet[int]  # the `id` of each object that counts as the target
+_VAST = ("torch", "transformers")
 
 
 class Attribute:
@@ -71,9 +72,9 @@ def package_of(owner: type | ModuleType) -> str:
 
 
 def area_of(module: str) -> str:
-    """Where a module's functions may be held in tables and defaults: in its package, or in its part of torch."""
+    """Where a module's functions may be held in tables and defaults: in its package, or in its part of a vast one."""
     parts = module.split(".", 2)
-    return ".".join(parts[: 1 + (parts[0] == "torch")])
+    return ".".join(parts[: 1 + (parts[0] in _VAST)])
 
 
 def holders(owner: Any, targets: Ids) -> list[Place]:
@@ -86,7 +87,7 @@ def holders(owner: Any, targets: Ids) -> list[Place]:
 def _in_modules(areas: AbstractSet[str], targets: Ids) -> list[Place]:
     """In these areas it looks into classes, tables and defaults too."""
     found: list[Place] = []
-    prefixes = tuple(f"{area}." for area in areas if area != "torch")
+    prefixes = tuple(f"{area}." for area in areas if area not in _VAST)
     # Listing the items could start the collector, or another thread, and either may import a module.
     for name, module in sys.modules.copy().items():
         if not issubclass(type(module), ModuleType):

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from checked_engines import FP16, engine_for, run
-from deep_cases import FAULTY, MEANT, REVERSAL, RIGHT, WORDS, Host, on_hidden, recomputed, sine, summed
+from deep_cases import FAULTY, MEANT, REVERSAL, RIGHT, WORDS, Host, gather_function, on_hidden, recomputed, sine, summed
 from deep_support import batch_for, checked, train
+from support import assert_in_the_manual
 
 import ds_gradfix
 from ds_gradfix.checking.deep import collectives, memory, torch_internals
@@ -23,6 +24,11 @@ NOT_UNDER_ZERO3 = ("function_with_weights", "view_without_a_graph")
 
 def assert_none_of(problems):
     assert not any(problems.values()), "\n".join(f"{name}: {problem}" for name, problem in problems.items() if problem)
+
+
+def through(gather):
+    """The whole gradient of the first layers comes through the gather."""
+    return on_hidden(lambda hidden: gather(hidden).unflatten(0, (2, -1)).sin().sum(0))
 
 
 def cases_for(config, cases):
@@ -59,8 +65,9 @@ def test_each_fault_is_named(config):
 )
 def test_the_smallest_error_that_it_sees_in_a_function(config, error):
     """docs/check.md gives these."""
-    changes = [on_hidden(sine(factor=1 + each)) for each in (error, error / 4)]
-    assert run(lambda: [checked(change, config)[0].verdict for change in changes]) == ["mismatch", "match"]
+    gathers = [gather_function(lambda g, each=each: (1 + each) * summed(g)) for each in (2 * error, error / 4)]
+    changes = [*(on_hidden(sine(factor=1 + each)) for each in (error, error / 4)), *map(through, gathers)]
+    assert run(lambda: [checked(change, config)[0].verdict for change in changes]) == ["mismatch", "match"] * 2
 
 
 def test_a_llama_with_lora_and_checkpoints_under_zero3():
@@ -91,7 +98,7 @@ def test_a_factor_is_said_as_one_and_can_be_accepted_or_raised():
 
     (report, text), accepted, shallow = run(work)
     assert (report.findings[0].parameter, report.findings[0].ratio) == ("Sine", pytest.approx(0.5))
-    assert "the backward of Sine gives 0.5 times the right gradient" in text
+    assert_in_the_manual("docs/check.md", text)
     assert (accepted.verdict, accepted.notes) == ("match", ["accepted: custom-backward"])
     assert (shallow.verdict, shallow.depth) == ("match", None)
 
