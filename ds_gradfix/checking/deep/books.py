@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -93,7 +94,7 @@ class Books:
 
     def end_turn(self) -> None:
         """A pass that trains only another model is struck out, since nothing says which ranks share that."""
-        roles = {entry.call.role for entry in self.entries if entry.turn == self.turn}
+        roles = {each.call.role for each in takewhile(lambda each: each.turn == self.turn, reversed(self.entries))}
         if Role.STRANGER in roles and roles.isdisjoint((Role.SHARD, Role.WEIGHT)):
             self.strike_turn()
         else:

@@ -32,6 +32,7 @@ NOT_FOLLOWED = (
     *("send", "recv", "recv_anysource", "allgather_coalesced", "allgather_into_tensor_coalesced"),
     *("all_gather_single_coalesced", "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
 )
+_PICKING = (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 MEETING_SECONDS = 5.0  # from the end of the real collective, which the other ranks have entered by then
 _MOST_MISSED_MEETINGS = 3
 _HAS_SLOPE, _IS_HIDDEN = 1 << 20, 1 << 40  # a rank's answers, which the store adds up beside their number
@@ -56,20 +57,20 @@ class Collectives:
         if trace.failure or not line:
             return original(group, *args, **kwargs)
         trace.models_collectives += 1
-        name = f"{lowest_rank(group)} {group.group_name} {method}"
-        self._numbers[name] += 1
         is_followed = trace.is_following() and (torch.is_grad_enabled() or trace.table.inside is not None)
         exchange = None
         with trace.aside:
+            name = f"{self._key}/{lowest_rank(group)} {group.group_name} {method}"
+            self._numbers[name] += 1
+            key = f"{name} {self._numbers[name]}"
             exchange = self._prepare(method, line, args or tuple(kwargs.values()), is_followed)
             if exchange is not None and group.size() > 1:
-                self._store.add(f"{self._key}/{name} {self._numbers[name]}", exchange.answer)
+                self._store.add(key, exchange.answer)
         work = trace.unfollowed(original, group, *args, **kwargs)
         if exchange is not None and not trace.failure:
             _wait_for(work)
             with trace.aside:
-                answers = self._meet(f"{self._key}/{name} {self._numbers[name]}", group.size(), exchange)
-                if answers is not None:
+                if (answers := self._meet(key, group.size(), exchange)) is not None:
                     exchange.finish(lambda *others: _wait_for(original(group, *others, **kwargs)), answers)
         return work
 
@@ -134,9 +135,7 @@ class _Exchange:
         self._origins = origins_of(found.values())
         self.answer = 1 + has_slope * _HAS_SLOPE + (not are_followed(self._origins)) * _IS_HIDDEN
         operation = getattr(args[-1], "reduceOp", args[-1] if isinstance(args[-1], dist.ReduceOp) else None)
-        picks_one = (
-            method == "allreduce" and operation is not None and operation in (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
-        )
+        picks_one = method == "allreduce" and operation is not None and operation in _PICKING
         self._offers = [each.clone() for each in read] if picks_one else []
         if operation is not None and operation == dist.ReduceOp.PRODUCT:
             self.answer += _IS_HIDDEN

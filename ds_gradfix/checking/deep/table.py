@@ -16,6 +16,7 @@ from .tangents import NO_ORIGINS, Draw, Geometry, Origin, Origins, Reading, Tang
 from .torch_internals import base_of, version_of
 
 HIDDEN = Origin(False, "code that torch cannot look into")
+_NOT_DENSE = Origin(False, "a sparse or nested tensor")
 ROUNDED = Origin(True, "a rounding")
 UNWRITTEN = Origin(False, "memory that a kernel may have filled")
 
@@ -90,9 +91,7 @@ class Table:
     def _find_outside(self, tensor: torch.Tensor) -> Tangent | None:
         base = base_of(tensor)
         if not is_dense(tensor):
-            return (
-                Tangent(base, frozenset([Origin(False, "a sparse or nested tensor")])) if tensor.requires_grad else None
-            )
+            return Tangent(base, frozenset([_NOT_DENSE])) if tensor.requires_grad else None
         if tensor is not base and tensor.requires_grad and self.is_severed(tensor):
             return Tangent(base)
         if base.requires_grad and base.grad_fn is None:

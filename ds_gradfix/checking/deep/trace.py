@@ -71,6 +71,8 @@ class Trace:
             holder.release()
 
     def unfollowed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.thread != threading.get_ident():
+            return call(*args, **kwargs)
         thread, self.thread = self.thread, None
         try:
             return call(*args, **kwargs)

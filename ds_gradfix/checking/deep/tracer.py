@@ -87,10 +87,9 @@ class Tracer:
 
     def _run_scripted(self, call: Callable[..., Any], scripted: Any, *args: Any, **kwargs: Any) -> Any:
         """No mode sees into it, but its backward is torch's own."""
-        box = self._box_for("TorchScript", (args, kwargs))
-        result = (
-            call(scripted, *args, **kwargs) if box is None else self.trace.unfollowed(call, scripted, *args, **kwargs)
-        )
+        if (box := self._box_for("TorchScript", (args, kwargs))) is None:
+            return call(scripted, *args, **kwargs)
+        result = self.trace.unfollowed(call, scripted, *args, **kwargs)
         self._cut(box, result, Role.TRUSTED)
         return result
 
@@ -108,6 +107,9 @@ class Tracer:
     @contextlib.contextmanager
     def _around_pass(self, roots: Sequence[Any], gradients: Sequence[Any], is_whole: bool) -> Iterator[None]:
         trace, books = self.trace, self.trace.books
+        if trace.thread not in (None, threading.get_ident()):  # another thread trains something else
+            yield
+            return
         is_booked = is_whole and trace.is_following() and trace.table.inside is None
         thread, trace.thread, open_calls = trace.thread, None, len(trace.leaves.open_calls)
         books.passes.append(is_booked)
