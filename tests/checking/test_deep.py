@@ -7,7 +7,20 @@ import pytest
 import torch
 import torch.distributed as dist
 from checked_engines import FP16, engine_for, run
-from deep_cases import FAULTY, MEANT, REVERSAL, RIGHT, WORDS, Host, gather_function, on_hidden, recomputed, sine, summed
+from deep_cases import (
+    FAULTY,
+    MEANT,
+    REVERSAL,
+    RIGHT,
+    WORDS,
+    Host,
+    function,
+    gather_function,
+    on_hidden,
+    recomputed,
+    sine,
+    summed,
+)
 from deep_support import batch_for, checked, train
 from support import assert_in_the_manual
 
@@ -101,6 +114,22 @@ def test_a_factor_is_said_as_one_and_can_be_accepted_or_raised():
     assert_in_the_manual("docs/check.md", text)
     assert (accepted.verdict, accepted.notes) == ("match", ["accepted: custom-backward"])
     assert (shallow.verdict, shallow.depth) == ("match", None)
+
+
+def test_a_loss_that_ignores_its_gradient_is_found_where_that_gradient_is_1():
+    def work():
+        reports = []
+        for heeds in (True, False):
+            loss = function(torch.norm, lambda g, x, heeds=heeds: x / x.norm() * (g if heeds else 1), "Norm")
+            engine = engine_for({"gradient_accumulation_steps": 1}, lambda: torch.nn.Linear(4, 4))
+            check = ds_gradfix.check(engine, steps=1, deep=True)
+            train(engine, loss=lambda engine, loss=loss: loss(engine(torch.randn(3, 4))))
+            reports.append(
+                [(each.parameter, round(each.ratio, 3), "It got 1" in each.cause) for each in check.findings]
+            )
+        return reports
+
+    assert run(work, ranks=1) == [[], [("Norm", 2, True)]]
 
 
 def test_stops_inside_a_checkpoint_of_the_models_own_leave_only_its_plumbing_unjudged():

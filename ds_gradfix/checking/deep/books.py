@@ -27,6 +27,7 @@ class Role(enum.Enum):
     INPUT = enum.auto()
     TRUSTED = enum.auto()  # torch's or the framework's own code, or a checkpoint that is judged as it recomputes
     JUDGED = enum.auto()  # must pass on what it receives
+    TRIED = enum.auto()  # the same, in a run of the check's own
     JOINT = enum.auto()  # may be right only together with other ranks and other calls
     CHOSEN = enum.auto()  # changes the gradient on purpose
     UNJUDGED = enum.auto()

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...containers import found_in, replaced
 from . import derivatives
-from .books import Call, Role
+from .books import Call, Role, Side
 from .crossings import Crossing
 from .derivatives import Estimate, Randomness, Tangents
 from .table import collective_behind, origins_of
@@ -90,6 +90,22 @@ class Box:
 
         tangents = [self.tangent_of(each) for each in self._tensors]
         return derivatives.by_differences(repeat, self._before, tangents, results, self._randomness)
+
+    def try_backward(self, run: Callable[[Any], Any], tangent: torch.Tensor) -> None:
+        """For a Function whose only result is a number with that `tangent`. It gets a gradient that is not 1."""
+        books, call = self._trace.books, Call(self.call.name, Role.TRIED, uncertainty=self.call.uncertainty)
+        copies = [old.detach().clone().requires_grad_(x.requires_grad) for x, old in zip(self._tensors, self._before)]
+        arguments = with_tensors(self._arguments, self._tensors, copies)
+        with derivatives.attempt(), derivatives.leaving_no_trace(self._randomness):
+            with torch.enable_grad():
+                result = self._trace.unfollowed(run, arguments)
+            gradient = torch.full_like(result, 0.5)
+            passed = self._trace.unfollowed(result.grad_fn.apply, gradient.clone())
+            pairs = zip(passed if isinstance(passed, tuple) else [passed], map(self.tangent_of, self._arguments[0]))
+            fluxes = [books.measure(g.sum_to_size(t.shape), t) for g, t in pairs if g is not None and t is not None]
+            books.enter(call, Side.RECEIVED, books.measure(gradient, tangent))
+            for flux in fluxes:
+                books.enter(call, Side.PASSED, flux)
 
     def pass_on(self, results: Sequence[torch.Tensor], tangents: Tangents, role: Role, uncertainty: float = 0) -> None:
         if uncertainty > _ROUGH:

@@ -74,7 +74,7 @@ def are_alike(these: Tensors, those: Tensors, share: float = _ALIKE) -> bool:
 
 
 @contextlib.contextmanager
-def _attempt() -> Iterator[None]:
+def attempt() -> Iterator[None]:
     """Code may refuse a dtype, or forward mode, with any kind of error."""
     try:
         yield
@@ -91,7 +91,7 @@ def by_forward_mode(
     # A GPU draws another mask for another dtype.
     for is_wide in (True, False) if is_random else (True,):
         scale = 1.0 if is_wide else norm_of(tangents) or 1.0  # against an overflow in fp16
-        with _attempt(), randomness.again(), torch_internals.forward_mode() as dual:
+        with attempt(), randomness.again(), torch_internals.forward_mode() as dual:
             duals = []
             for tensor, tangent in zip(inputs, tangents):
                 own = tensor.to(widened(tensor.dtype) if is_wide else tensor.dtype, copy=True)
@@ -127,7 +127,7 @@ def by_differences(
             )
             for x, t in zip(inputs, tangents)
         ]
-        with randomness.again(), _other_generators_kept(), torch.compiler.set_stance("force_eager"):
+        with leaving_no_trace(randomness):
             return [each.to(widened(each.dtype), copy=True) for each in repeat(moved, is_wide)]
 
     def slopes(step: float, is_wide: bool) -> list[torch.Tensor] | None:
@@ -140,7 +140,7 @@ def by_differences(
     try:
         return _surest(slopes, unit, coarsest)
     finally:
-        with _attempt():  # a kernel may keep something of its last call for its backward
+        with attempt():  # a kernel may keep something of its last call for its backward
             at(0.0, False)
 
 
@@ -148,7 +148,7 @@ def _surest(
     slopes: Callable[[float, bool], list[torch.Tensor] | None], unit: float, coarsest: float
 ) -> Estimate | None:
     for is_wide in (True, False) if coarsest > _WIDE_STEP else (True,):
-        with _attempt():
+        with attempt():
             step = unit * (_WIDE_STEP if is_wide else coarsest)
             if (near := slopes(step, is_wide)) is not None and (far := slopes(2 * step, is_wide)) is not None:
                 size, spread = norm_of(near), norm_of([a - b for a, b in zip(near, far)])
@@ -160,11 +160,13 @@ def _surest(
 
 
 @contextlib.contextmanager
-def _other_generators_kept() -> Iterator[None]:
+def leaving_no_trace(randomness: Randomness) -> Iterator[None]:
+    """Around a repeat of code that is not torch's: it draws as it did, and compiles nothing."""
     numpy: Any = sys.modules.get("numpy")
     of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
     try:
-        yield
+        with randomness.again(), torch.compiler.set_stance("force_eager"):
+            yield
     finally:
         random.setstate(of_python)
         if numpy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 from typing import Any, Callable, Sequence
@@ -12,7 +13,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from ...containers import found_in
-from .books import Call, Role
+from .books import Role
 from .boxes import Box, reals_in
 from .callers import is_plumbing
 from .crossings import Gradients, after_other_hooks
@@ -76,8 +77,7 @@ class Functions:
     def _follow_backward(self, forward: _Forward, recomputes: bool) -> None:
         node = next((each.grad_fn for each in forward.results if isinstance(each.grad_fn, BackwardCFunction)), None)
         if node is not None:
-            follow = self._follow_here if recomputes else None
-            backward = _Backward(self._trace, forward.call, follow, forward.is_identity, forward.selects)
+            backward = _Backward(self._trace, forward, self._follow_here if recomputes else None)
             node.register_prehook(backward.begin)
             after_other_hooks(node, backward.end)
 
@@ -95,6 +95,7 @@ class _Forward:
         if any(each.requires_grad for each in self.results):
             self.results = [each for each in self.results if each.requires_grad]
         self.is_identity = self.selects = self._rounds = False
+        self.try_backward: Callable[[], None] | None = None
 
     def settle(self, inside: Inside | None, arguments: Any, run: Callable[[Any], Any]) -> None:
         """Without `inside`, the Function is trusted."""
@@ -125,6 +126,9 @@ class _Forward:
             self._trace.books.fruitless.add(self.call.name)
         role = Role.CHOSEN if is_chosen else Role.JOINT if self._has_talked else Role.JUDGED
         box.pass_on(results, tangents, role, uncertainty)
+        is_a_loss = torch.is_tensor(self._result) and self._result.numel() == 1
+        if is_a_loss and (slope := tangents[0]) is not None and not self._obstacle_to_a_rerun(inside, arguments):
+            self.try_backward = functools.partial(box.try_backward, run, slope)
 
     def _tangents_seen(self, inside: Inside) -> Tangents | None:
         table, tangents = self._trace.table, []
@@ -164,12 +168,18 @@ class _Forward:
 class _Backward:
     """Corrects a call's role by what its backward is seen to do. It must not hold the node."""
 
-    def __init__(
-        self, trace: Trace, call: Call, follow_here: Callable[[], object] | None, is_identity: bool, selects: bool
-    ) -> None:
-        self._trace, self._call, self._follow_here = trace, call, follow_here
-        self._is_identity, self._selects = is_identity, selects
+    def __init__(self, trace: Trace, forward: _Forward, follow_here: Callable[[], object] | None) -> None:
+        self._trace, self._call, self._follow_here = trace, forward.call, follow_here
+        self._is_identity, self._selects, self._try_backward = (
+            forward.is_identity,
+            forward.selects,
+            forward.try_backward,
+        )
         self._counts: tuple[int, ...] | None = None
+        trace.held.add(self)
+
+    def release(self) -> None:
+        self._try_backward = None
 
     def _count(self) -> tuple[int, ...]:
         trace = self._trace
@@ -188,6 +198,7 @@ class _Backward:
         trace, call = self._trace, self._call
         if self._counts is None:
             return
+        try_backward, self._try_backward = self._try_backward, None
         has_talked, has_recomputed, has_run_a_pass, has_stops = map(operator.ne, self._counts, self._count())
         self._counts = trace.thread = None
         trace.leaves.open_calls.remove(call)
@@ -202,6 +213,8 @@ class _Backward:
                 call.role = Role.JOINT
             elif call.role is Role.JUDGED and self._selects and _goes_straight_through(passed, received):
                 call.role = Role.CHOSEN
+            elif call.role is Role.JUDGED and try_backward and received[0] is not None and received[0].item() == 1:
+                try_backward()  # a gradient of 1 hides a backward that ignores it
 
 
 def _goes_straight_through(passed: Gradients, received: Gradients) -> bool:

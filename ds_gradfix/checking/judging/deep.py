@@ -25,6 +25,7 @@ from .fluxes import Names, Sums
 _ROUNDING = {torch.bfloat16: 0.007, torch.float16: 0.001, torch.float32: 0.00005, torch.float64: 0.00005}
 _UNEXPLAINED = 4  # times what is allowed: below that, an error with no suspect may be torch's own rounding
 _MOST_LINES = 8  # of notes, and of gaps
+_ONLY_FOR_ONE = " if it gets 0.5. It got 1 in this step, but will not once the loss is divided or scaled"
 _FUNCTION_REMEDY = (
     "Hold it against autograd on its forward: it must have every term, and be multiplied by the gradient that it gets"
 )
@@ -69,13 +70,16 @@ class DeepJudge:
             return self._without_verdict(
                 "it computes in fewer than 16 bits" if most.turns else "it saw no backward pass"
             )
-        passes, judged, chosen, joint = self._summed(books, measures, names, most)
+        passes, judged, tried, chosen, joint = self._summed(books, measures, names, most)
         are_finite = passes.isfinite().all(2).all(0)  # a script may drop the other passes
         if not are_finite.any():
             return self._without_verdict("its derivatives are not finite")
         balances = (balance_of(each[are_finite], most.rounding, self._sharing, names) for each in passes)
         worst = max(balances, key=lambda each: (each.is_lost_on_the_way, each.error / each.allowed))
-        findings = list(self._wrong_functions(names.judged, judged, most.rounding))
+        findings = [
+            *self._wrong_functions(names.judged, judged, most.rounding, ""),
+            *self._wrong_functions(names.judged, tried, most.rounding, _ONLY_FOR_ONE),
+        ]
         reason = _doubt_about(worst, names, bool(most.may_have_node_hooks))
         if not reason and (worst.is_lost_on_the_way or worst.error > worst.allowed):
             place, cause = place_and_cause(worst, names, joint[:, are_finite])
@@ -106,16 +110,20 @@ class DeepJudge:
         tables = (
             sums.of_passes(turns),
             sums.of_calls(Role.JUDGED, names.judged),
+            sums.of_calls(Role.TRIED, names.judged),
             sums.of_calls(Role.CHOSEN, names.chosen),
             sums.of_joint_calls(names.joint, turns),
         )
         return self._checkers.reduce([each.to(self._device, torch.float32) for each in tables])
 
-    def _wrong_functions(self, names: Sequence[str], table: torch.Tensor, rounding: float) -> Iterator[Mismatch]:
+    def _wrong_functions(
+        self, names: Sequence[str], table: torch.Tensor, rounding: float, when: str
+    ) -> Iterator[Mismatch]:
         for name, (defects, sizes, doubts, products, received, calls) in zip(names, table.tolist()):
             if calls and defects > margin(calls) ** 2 * (rounding**2 * sizes + doubts):
                 ratio, error = products / received if received else math.inf, math.sqrt(defects / sizes)
-                cause = f"the backward of {name} {how_far(error, ratio, defects, received, calls)}. {_FUNCTION_REMEDY}"
+                how = how_far(error, ratio, defects, received, calls)
+                cause = f"the backward of {name} {how}{when}. {_FUNCTION_REMEDY}"
                 yield Mismatch(name, self._step, ratio, error, cause, of=CUSTOM_BACKWARD)
 
     def _depth(self, books: Books, names: Names, balance: Balance, reason: str) -> Depth:

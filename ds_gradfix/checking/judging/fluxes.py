@@ -107,7 +107,7 @@ class Sums:
         self._shared: dict[tuple[Call, int, bool], Flow] = collections.defaultdict(Flow)
         for (call, side, turn, is_nested), measure, share in zip(entries, measures, shares):
             self._own[call, turn].add(side, measure, 1.0)
-            if side is not Side.DELIVERED:
+            if side is not Side.DELIVERED and call.role is not Role.TRIED:
                 self._shared[call, turn, is_nested].add(side, measure, share)
 
     def of_passes(self, turns: int) -> torch.Tensor:
