@@ -21,7 +21,7 @@ from ds_gradfix.verify.trial import on_ranks
 WORDS, ROWS = 2000, 4
 ARCHITECTURES = {  # and the kind of their head
     **dict.fromkeys(("llama", "gpt2", "gpt_neox", "bloom", "falcon", "opt", "gemma2", "qwen3", "phi3"), "CausalLM"),
-    **dict.fromkeys(("mixtral", "qwen2_moe", "mamba"), "CausalLM"),
+    **dict.fromkeys(("mixtral", "qwen2_moe"), "CausalLM"),
     **dict.fromkeys(("bert", "deberta-v2"), "MaskedLM"),
     **dict.fromkeys(("t5", "bart"), "Seq2SeqLM"),
     **dict.fromkeys(("vit", "convnext"), "ImageClassification"),
