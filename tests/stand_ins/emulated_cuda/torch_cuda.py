@@ -119,7 +119,13 @@ _ANSWERS = {
     "get_device_capability": (9, 0),
     "get_device_name": NAME,
     "get_device_properties": SimpleNamespace(
-        name=NAME, total_memory=_MEMORY, major=9, minor=0, multi_processor_count=132
+        name=NAME,
+        total_memory=_MEMORY,
+        major=9,
+        minor=0,
+        multi_processor_count=132,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     ),
 }
 _TYPES = {"Byte": "uint8", "Int": "int32", "Long": "int64", "Half": "half", "Float": "float", "Double": "double"}
@@ -137,6 +143,11 @@ class _TensorType(type):
 
     def __instancecheck__(cls, value):
         return torch.is_tensor(value) and value.is_cuda and value.dtype is cls.dtype
+
+
+def _histogram(values, *args, count=torch.histc, **kwargs):
+    """CUDA's kernel takes integers, and the CPU's does not."""
+    return count(values.double() if values.is_cuda else values, *args, **kwargs).to(values.dtype)
 
 
 def install():
@@ -170,6 +181,7 @@ def install():
     )
     vars(torch.cuda).update({name: context.starting(getattr(torch.cuda, name)) for name in _STARTING})
     vars(torch.cuda.random).update({name: getattr(torch.cuda, name) for name in _USED_BY_RANDOM})
+    torch.histc = _histogram
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _answering(None)
     torch.cuda.nccl.version = _answering((0, 0, 0))  # no real release, so that no record can pass for a GPU's
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _storage, _resize

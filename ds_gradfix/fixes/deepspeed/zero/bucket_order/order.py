@@ -100,7 +100,7 @@ class BucketOrder:
         has_work = self.turn < self._placed or self.new_elements > self._portion
         if send is not None and has_work and (self._leads_line or LINE.lets_send(self)):
             self._send_in_turn(optimizer, send, wait=True)
-            while self.turn == self._placed and self._has_enough_to_agree_on(optimizer):
+            while self.turn == self._placed and self.new_elements > self._portion and self._may_agree(optimizer):
                 self._agree(optimizer, finished=False)
                 self._send_in_turn(optimizer, send, wait=True)
         if self._has_streams and number in self.waiting:
@@ -112,11 +112,11 @@ class BucketOrder:
         if self._is_first_pass:
             self._prospects.read(self._passes.roots_of_reducing_pass())
 
-    def _has_enough_to_agree_on(self, optimizer: Zero) -> bool:
+    def _may_agree(self, optimizer: Zero) -> bool:
         """On stock a pass that no engine has started involves no other rank until it has filled a bucket."""
         running = self._passes.running
-        least = optimizer.reduce_bucket_size if running and running.is_plain_pytorch() else 0
-        return self.new_elements > max(self._portion, least) and not self._has_sent_all
+        is_local = self.new_elements <= optimizer.reduce_bucket_size and running and running.is_plain_pytorch()
+        return not (is_local or self._has_sent_all)
 
     def note_output(self, optimizer: Zero) -> None:
         """The pass has reached the engine's output. Unlike first gradients, outputs come in one order on all ranks."""
