@@ -75,8 +75,9 @@ class Report:
     def why_not_checked(self) -> str:
         if not self.steps:
             return self.reason
-        has_failed = self.depth is not None and self.depth.reason and not self.findings
-        return f"the deep check has no verdict: {self.depth.reason}" if self.depth and has_failed else ""
+        if self.depth is not None and self.depth.reason and not self.findings:
+            return f"the deep check has no verdict: {self.depth.reason}"
+        return ""
 
     @property
     def verdict(self) -> str:

@@ -47,7 +47,7 @@ class Check:
         self._audit: MergedAudit | None = None
         self._window: Window | None = None
         self._stop: Stop | None = None
-        self._skipped = self._doubted = 0
+        self._skipped = self._doubted = self._deep_steps = 0
         self._due = options.steps  # the number of judged steps at which the first ones are done
         self._said: set[frozenset[str]] = set()
         self._checkers = Checkers(job.ranks(), f"{options} from {job.steps_taken}")
@@ -165,7 +165,8 @@ class Check:
         """For the next step, until one has counted."""
         depth = self.report.depth
         if self.options.deep and self._window is not None and (depth is None or depth.reason == BUSY):
-            self._window.go_deep(job, f"{self.key}/deep from {job.steps_taken}", has_waited=depth is not None)
+            self._deep_steps += 1
+            self._window.go_deep(job, f"{self.key}/deep {self._deep_steps}", has_waited=depth is not None)
 
     def _is_sampled(self, number: int) -> bool:
         return self.options.every is not None and number % self.options.every == 0

@@ -162,7 +162,14 @@ def measured_hook(trace: Trace, hook: Callable[[Any], Any], tensor: torch.Tensor
     if tangent is None or (reading := tangent.hold(tensor)).is_zero:
         return hook
     call = Call(f"the hook at {line}", Role.CHOSEN if line else Role.TRUSTED)
-    before, after = (_Meter(trace, call, side, [(0, _fixed(reading))]) for side in (Side.RECEIVED, Side.PASSED))
+    return _between_meters(trace, call, hook, reading, reading)
+
+
+def _between_meters(
+    trace: Trace, call: Call, hook: Callable[[Any], Any], received: Reading, passed: Reading
+) -> Callable[[Any], Any]:
+    before = _Meter(trace, call, Side.RECEIVED, [(0, _fixed(received))])
+    after = _Meter(trace, call, Side.PASSED, [(0, _fixed(passed))])
 
     @unserializable_hook
     def measured(gradient: torch.Tensor | None) -> Any:
@@ -176,16 +183,7 @@ def measured_hook(trace: Trace, hook: Callable[[Any], Any], tensor: torch.Tensor
 
 def watch_hidden_write(trace: Trace, call: Call, tensor: torch.Tensor, before: Reading, after: Reading) -> None:
     """Autograd knows nothing of the write, and passes the same gradient on."""
-    meters = [
-        _Meter(trace, call, side, [(0, _fixed(each))]) for side, each in ((Side.RECEIVED, after), (Side.PASSED, before))
-    ]
-
-    @unserializable_hook
-    def measure(gradient: torch.Tensor | None) -> None:
-        for meter in meters:
-            meter([gradient])
-
-    tensor.register_hook(measure)
+    tensor.register_hook(_between_meters(trace, call, lambda gradient: None, after, before))
 
 
 def book_roots(trace: Trace, roots: Sequence[Any], gradients: Sequence[torch.Tensor | None]) -> None:
