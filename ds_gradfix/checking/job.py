@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Protocol
 
 if TYPE_CHECKING:
     import torch.distributed as dist
     from torch import nn
 
     from ..registry import Edits
-    from ..views.layout import Layout
+    from ..views.layout import Layout, Sharing
     from .hooks import Hooks
     from .judging.evidence import Rules
     from .ledger import Ledger
-
-
-class Sharing(NamedTuple):
-    """Who computes a rank's loss with it."""
-
-    tensor_group: dist.ProcessGroup | None  # None without tensor parallelism
-    sequence_ranks: int  # each has a part of a sequence, and either its part of the loss or the whole
 
 
 class Job(Protocol):

@@ -16,6 +16,7 @@ def run(name, fault="", changed=(), loss_is_judged=True, rank=0):
         "text": ["its line"],
         "findings": [{"of": fault}] * bool(fault),
         "loss_weights": [],
+        "deep": None,
         "loss_is_judged": loss_is_judged,
     }
     return TrialRun(name, [Status(rank, 4, [check], {}, list(changed), "")])

@@ -49,7 +49,7 @@ class Call:
     leaves: set[int] = dataclasses.field(default_factory=set)  # the ids of those that its forward reads
 
 
-class Entry(NamedTuple):
+class FluxEntry(NamedTuple):
     call: Call
     side: Side
     turn: int  # the number of backward passes before this one
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 class Books:
     def __init__(self, compares_copies: bool) -> None:
         self._compares_copies = compares_copies
-        self.entries: list[Entry] = []
+        self.entries: list[FluxEntry] = []
         self.measures: list[torch.Tensor] = []
         self.turn = 0
         self.passes: list[bool] = []  # for each that is running, from the outermost: whether it is booked
@@ -90,7 +90,7 @@ class Books:
         return torch.cat([table[:, :SIZE].sum(0), table[:, SIZE:].norm(dim=0), parts])
 
     def enter(self, call: Call, side: Side, measure: torch.Tensor) -> None:
-        self.entries.append(Entry(call, side, self.turn, len(self.passes) > 1))
+        self.entries.append(FluxEntry(call, side, self.turn, len(self.passes) > 1))
         self.measures.append(measure)
 
     def end_turn(self) -> None:

@@ -10,10 +10,10 @@ from torch import nn
 from ...containers import found_in, replaced
 from . import derivatives
 from .books import Call, Role, Side
-from .crossings import Crossing
+from .crossings import FluxCrossing
 from .derivatives import Estimate, Randomness, Tangents
 from .table import collective_behind, origins_of
-from .tangents import Origin, is_dense, is_real_valued
+from .tangents import TangentOrigin, is_dense, is_real_valued
 from .torch_internals import base_of
 from .trace import Trace
 
@@ -48,7 +48,7 @@ class Box:
         self.origins = origins_of(found.values())
         # A tensor has a tangent and no graph only behind a collective, which is to blame for the flux that ends there.
         self._collective = collective_behind(origins_of(found[id(x)] for x in self.inputs if not x.requires_grad))
-        self._crossing, self._collectives = Crossing(trace, self.inputs, first_node), trace.collectives
+        self._crossing, self._collectives = FluxCrossing(trace, self.inputs, first_node), trace.collectives
         self._before = self._tensors
         if may_repeat and self.is_live:  # a kernel may overwrite its inputs
             trace.headroom.ask_for(sum(each.numel() for each in self.inputs))
@@ -137,4 +137,4 @@ class Box:
         books.dtypes.update(each.dtype for each in results)
         if not self._crossing.watch(self.call, filter(is_dense, results)):
             for result in results:
-                self._trace.table.put_fresh(result, self.origins | {Origin(False, self.call.name)})
+                self._trace.table.put_fresh(result, self.origins | {TangentOrigin(False, self.call.name)})

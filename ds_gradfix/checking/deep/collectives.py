@@ -17,7 +17,7 @@ from .boxes import reals_in
 from .callers import models_line
 from .crossings import watch_hidden_write
 from .table import HIDDEN, are_followed, origins_of
-from .tangents import Origin, is_dense
+from .tangents import TangentOrigin, is_dense
 from .torch_internals import base_of
 from .trace import Trace
 
@@ -119,7 +119,7 @@ class _Exchange:
     """Has all its memory before the ranks meet, so that none can fail between the meeting and the collective."""
 
     def __init__(self, trace: Trace, method: str, line: str, args: Sequence[Any]) -> None:
-        self._trace, self._args, self.origin = trace, args, Origin(True, f"the collective at {line}")
+        self._trace, self._args, self.origin = trace, args, TangentOrigin(True, f"the collective at {line}")
         self.written = reals_in(args[0])
         read = self.written if method in IN_PLACE else reals_in(args[1:])
         trace.headroom.ask_for(sum(each.numel() for each in reals_in(args)))

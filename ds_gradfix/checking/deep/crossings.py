@@ -85,7 +85,7 @@ def after_other_hooks(node: Node, hook: Callable[[Gradients, Gradients], None]) 
     node.register_prehook(register)
 
 
-class Crossing:
+class FluxCrossing:
     """Made with a call's real-valued inputs: just before it, or with the number of its `first_node`."""
 
     def __init__(self, trace: Trace, inputs: Sequence[torch.Tensor], first_node: int | None = None) -> None:

@@ -29,7 +29,7 @@ _SELECTING = _names("clamp clip clamp_min clamp_max hardtanh relu minimum maximu
 SET_DATA = "data ="
 
 
-class Kind(NamedTuple):
+class OperationKind(NamedTuple):
     name: str
     is_inert: bool  # it makes no values, or is followed further down, as a collective is
     is_custom: bool  # its backward is not torch's
@@ -55,12 +55,12 @@ def _name_of(function: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of(function: Any) -> Kind:
+def kind_of(function: Any) -> OperationKind:
     name, namespace = _name_of(function), namespace_of(function)
     module, is_custom_operator = getattr(function, "__module__", None) or "torch", namespace not in ("", "aten")
     ends_in_one_underscore = name.endswith("_") and not name.endswith("__")
     stem = name[:-1] if ends_in_one_underscore else name
-    return Kind(
+    return OperationKind(
         f"{namespace}::{name}" if is_custom_operator else name,
         is_inert=name in _INERT or name in ("__get__", "__set__") or module.startswith("torch.distributed"),
         is_custom=is_custom_operator or not module.startswith("torch"),

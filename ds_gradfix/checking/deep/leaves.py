@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import Any, ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -12,15 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...views.layout import Placed, Split
 from ..hooks import Hooks
-from .books import Call, Role, Side
+from .books import Books, Call, Role, Side
 from .callers import is_plumbing
 from .fused_sums import is_a_dummy
 from .table import fresh_direction
 from .tangents import Draw, as_reals, direction
 from .torch_internals import hooks_on, version_of
-
-if TYPE_CHECKING:
-    from .trace import Trace
 
 
 class _Leaf(NamedTuple):
@@ -41,8 +38,8 @@ class _Arrival:
 class Leaves:
     """A pipeline's inputs are leaves too, so that each stage is right or wrong on its own."""
 
-    def __init__(self, trace: Trace, parameters: Sequence[Placed]) -> None:
-        self._trace, self._hooks = trace, Hooks(trace.aside)
+    def __init__(self, parameters: Sequence[Placed], books: Books, aside: ContextManager[None]) -> None:
+        self._books, self._hooks = books, Hooks(aside)
         self._placed = {id(each.parameter): each for each in parameters}
         self._leaves, self._arrivals = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.open_calls: list[Call] = []  # the Functions that may be running a backward pass of their own
@@ -82,13 +79,13 @@ class Leaves:
 
     def _measure(self, arrival: _Arrival, gradient: torch.Tensor) -> torch.Tensor:
         gradient = as_reals(gradient.to_dense())
-        return self._trace.books.measure(gradient, arrival.draw(gradient.shape))
+        return self._books.measure(gradient, arrival.draw(gradient.shape))
 
     def _before_hooks(self, arrival: _Arrival, gradient: torch.Tensor) -> None:
-        trace, books = self._trace, self._trace.books
+        books = self._books
         readers = [call for call in self.open_calls if arrival.key in call.leaves]
         is_real = arrival.key not in self._placed or not is_a_dummy(self._placed[arrival.key].parameter)
-        if is_real and not trace.failure and (books.is_open or readers):
+        if is_real and (books.is_open or readers):
             measure = self._measure(arrival, gradient)
             arrival.before = (gradient, version_of(gradient), measure) if books.is_open else None
             for call in readers:
@@ -97,7 +94,7 @@ class Leaves:
     def _after_hooks(self, arrival: _Arrival, gradient: torch.Tensor) -> None:
         if arrival.before is None:
             return
-        (original, version, measure), arrival.before, books = arrival.before, None, self._trace.books
+        (original, version, measure), arrival.before, books = arrival.before, None, self._books
         if gradient is not original or version != version_of(gradient):
             hooks = Call(f"a hook on {arrival.call.name}", arrival.hooks_role)
             books.enter(hooks, Side.RECEIVED, measure)
@@ -111,9 +108,9 @@ class Leaves:
         return measure
 
     def _book(self, arrival: _Arrival, measure: torch.Tensor) -> None:
-        self._trace.books.enter(arrival.call, Side.RECEIVED, measure)
+        self._books.enter(arrival.call, Side.RECEIVED, measure)
         if arrival.key in self._placed:
-            self._trace.books.reached.add(arrival.key)
+            self._books.reached.add(arrival.key)
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

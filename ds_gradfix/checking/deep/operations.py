@@ -14,9 +14,9 @@ from . import derivatives, memory, torch_internals
 from .books import Call, Role
 from .boxes import Box, distinct_tensors_in, reals_in, with_tensors
 from .callers import models_line
-from .crossings import Crossing, measured_hook
+from .crossings import FluxCrossing, measured_hook
 from .derivatives import HALVES, Randomness, Tangents, widened
-from .kinds import SET_DATA, Kind, kind_of
+from .kinds import SET_DATA, OperationKind, kind_of
 from .rules import RULES, NoSlope
 from .table import HIDDEN, ROUNDED, UNWRITTEN, Inside, collective_behind, origins_of
 from .tangents import Origins, Tangent, is_dense, is_real_valued
@@ -24,7 +24,9 @@ from .torch_internals import base_of
 from .trace import Trace
 
 
-def follow(trace: Trace, function: Callable[..., Any], kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def follow(
+    trace: Trace, function: Callable[..., Any], kind: OperationKind, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """Runs the operation, and returns its result."""
     if torch.is_inference_mode_enabled():
         return function(*args, **kwargs)
@@ -77,7 +79,7 @@ def _register_hook(trace: Trace, register: Callable[..., Any], tensor: torch.Ten
     return register(tensor, hook)
 
 
-def _note_stop(trace: Trace, kind: Kind, arguments: Any) -> None:
+def _note_stop(trace: Trace, kind: OperationKind, arguments: Any) -> None:
     """A recomputation shows the stops that its first run, under `no_grad`, could not."""
     loses_graph = kind.detaches and kind.is_in_place
     if loses_graph or trace.books.passes:
@@ -94,7 +96,9 @@ class _Operation:
     """Made just before the real one."""
 
     @classmethod
-    def of(cls, trace: Trace, function: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> _Operation | None:
+    def of(
+        cls, trace: Trace, function: Any, kind: OperationKind, args: Any, kwargs: dict[str, Any]
+    ) -> _Operation | None:
         """None for one on constants."""
         tensors = distinct_tensors_in((args, [each for key, each in kwargs.items() if key != "out"]))
         reals = filter(is_real_valued, tensors) if kind.reads_values else ()
@@ -121,7 +125,7 @@ class _Operation:
         needs_box = self._inside is None and not self._is_torchs
         self._box = Box(trace, self._kind.name, arguments, may_repeat=self._is_plain) if needs_box else None
         self._collective = collective_behind(origins_of(found.get(id(x)) for x in tensors if not x.requires_grad))
-        self._crossing = Crossing(trace, reals_in(tensors)) if self._collective and not self._inside else None
+        self._crossing = FluxCrossing(trace, reals_in(tensors)) if self._collective and not self._inside else None
         if self._written:
             self._check_seals()
         spoilt = {id(base_of(each)) for each in self._written if self._has_slope}

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .tangents import NO_ORIGINS, Draw, Geometry, Origin, Origins, Reading, Tangent, direction, is_dense
+from .tangents import NO_ORIGINS, Draw, Geometry, Origins, Reading, Tangent, TangentOrigin, direction, is_dense
 from .torch_internals import base_of, version_of
 
-HIDDEN = Origin(False, "code that torch cannot look into")
-_NOT_DENSE = Origin(False, "a sparse or nested tensor")
-ROUNDED = Origin(True, "a rounding")
-UNWRITTEN = Origin(False, "memory that a kernel may have filled")
+HIDDEN = TangentOrigin(False, "code that torch cannot look into")
+_NOT_DENSE = TangentOrigin(False, "a sparse or nested tensor")
+ROUNDED = TangentOrigin(True, "a rounding")
+UNWRITTEN = TangentOrigin(False, "memory that a kernel may have filled")
 
 
 def are_followed(origins: Origins) -> bool:
@@ -55,7 +55,7 @@ class Inside:
     selects: bool = False
 
 
-class Table:
+class TangentTable:
     """`draw_for` gives the direction of a leaf that needs a gradient."""
 
     def __init__(self, draw_for: Callable[[torch.Tensor], Draw]) -> None:
@@ -102,7 +102,7 @@ class Table:
         if not tensor.requires_grad:  # it has a tangent only from a collective, and until something else writes it
             return found if found is not None and found.version == version_of(base) else None
         if found is None:
-            return Tangent(base, frozenset([Origin(False, type(base.grad_fn or tensor.grad_fn).__name__)]))
+            return Tangent(base, frozenset([TangentOrigin(False, type(base.grad_fn or tensor.grad_fn).__name__)]))
         return found
 
     def is_severed(self, view: torch.Tensor) -> bool:

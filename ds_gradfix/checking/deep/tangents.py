@@ -8,12 +8,12 @@ from typing import Callable, FrozenSet, NamedTuple, Tuple
 
 import torch
 
-Origins = FrozenSet["Origin"]
+Origins = FrozenSet["TangentOrigin"]
 Draw = Callable[[Tuple[int, ...]], torch.Tensor]  # gives a direction of that shape
 NO_ORIGINS: Origins = frozenset()
 
 
-class Origin(NamedTuple):
+class TangentOrigin(NamedTuple):
     """Something that a tensor was computed from, and that matters to the verdict."""
 
     is_followed: bool  # if not, the tangent is wrong

@@ -6,14 +6,13 @@ import threading
 import weakref
 from typing import Any, Callable, ContextManager
 
-from ...views.layout import Layout
+from ...views.layout import Layout, Sharing
 from ..graphs import GRAPHS
-from ..job import Sharing
 from ..ledger.doubts import as_failure
 from . import memory, torch_internals
 from .books import Books
 from .leaves import Leaves
-from .table import Table
+from .table import TangentTable
 
 
 class _Aside:
@@ -44,8 +43,8 @@ class Trace:
             Books(compares_copies=sharing.tensor_group is not None),
             memory.Headroom(layout.device),
         )
-        self.leaves = Leaves(self, layout.parameters)
-        self.table = Table(self.leaves.draw_for)
+        self.leaves = Leaves(layout.parameters, self.books, self.aside)
+        self.table = TangentTable(self.leaves.draw_for)
         self.held: weakref.WeakSet[Any] = weakref.WeakSet()  # hooks that hold tangents; each has `release`
         self.thread: int | None = None  # the one whose operations are followed just now
         self.failure = ""
@@ -66,6 +65,7 @@ class Trace:
             self.on_failure()
 
     def release(self) -> None:
+        self.leaves.remove_hooks()
         self.table.clear()
         for holder in list(self.held):
             holder.release()

@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ...registry import Edits
-from ...views.layout import Layout
-from ..job import Sharing
+from ...views.layout import Layout, Sharing
 from ..report import BUSY
 from . import collectives, operations, torch_internals
 from .books import Role
@@ -70,7 +69,6 @@ class Tracer:
             torch_internals.set_mode(_MODE, False)
             self._edits.undo()
             self._around_compiled.undo()
-            self.trace.leaves.remove_hooks()
             self.trace.release()
 
     def _intercept(self) -> None:

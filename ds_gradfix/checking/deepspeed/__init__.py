@@ -11,14 +11,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ...registry import Edits
-from ...views.layout import Holding, Layout
+from ...views.layout import Holding, Layout, Sharing
 from ...views.layout import deepspeed as layouts
 from ...views.layout.deepspeed_masters import Optimizers
 from ...views.wrappers import wrapper_of
 from .. import foreign
 from ..graphs import outside_graphs
 from ..hooks import Hooks, Observer
-from ..job import Sharing
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from .passes import EnginePasses
@@ -61,7 +60,7 @@ class DeepSpeedJob:
         return layouts.layout_of(self._engine, self._optimizers)
 
     def sharing(self) -> Sharing:
-        return Sharing(layouts.tensor_group_of(self._engine), int(self._engine.sequence_parallel_size))
+        return layouts.sharing_of(self._engine)
 
     def rules(self) -> Rules:
         engine, scaler = self._engine, self._grad_scaler()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..job import Sharing
+from ...views.layout import Sharing
 from ..report import LOSS
 from .fluxes import Names
 

@@ -7,11 +7,11 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import torch
 
+from ...views.layout import Sharing
 from ..audit.findings import listed
 from ..checkers import Checkers
 from ..deep.books import Books, Role
 from ..deep.trace import Trace
-from ..job import Sharing
 from ..ledger import Ledger
 from ..ledger.samples import floats
 from ..options import CUSTOM_BACKWARD, SLOPE

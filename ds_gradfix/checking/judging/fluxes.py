@@ -10,7 +10,7 @@ from typing import Any, Hashable, Iterable, NamedTuple, Sequence
 import torch
 import torch.distributed as dist
 
-from ..deep.books import FLUX, SIZE, UNDERFLOW, Books, Call, Entry, Role, Side
+from ..deep.books import FLUX, SIZE, UNDERFLOW, Books, Call, FluxEntry, Role, Side
 from ..ledger.samples import HOST
 
 _SAME = 2e-3  # copies of a gradient differ only by the order of a kernel's additions
@@ -79,7 +79,9 @@ def measures_of(books: Books) -> list[list[float]]:
     return torch.stack([each.to(device) for each in books.measures]).tolist() if books.measures else []
 
 
-def shares_of(entries: Sequence[Entry], measures: list[list[float]], group: dist.ProcessGroup | None) -> list[float]:
+def shares_of(
+    entries: Sequence[FluxEntry], measures: list[list[float]], group: dist.ProcessGroup | None
+) -> list[float]:
     """A gradient that all tensor-parallel ranks of `group` have alike counts once. Parts that differ add up."""
     if group is None:
         return [1.0] * len(entries)
@@ -92,7 +94,7 @@ def shares_of(entries: Sequence[Entry], measures: list[list[float]], group: dist
     everyones: list[Any] = [None] * group.size()
     dist.all_gather_object(everyones, dict(zip(keys, measures)), group)
 
-    def is_shared(entry: Entry, key: Hashable, own: list[float]) -> bool:
+    def is_shared(entry: FluxEntry, key: Hashable, own: list[float]) -> bool:
         if entry.call.role is Role.SHARD:
             return False
         return all(key in each and math.dist(each[key], own) <= _SAME * math.hypot(*own) for each in everyones)
@@ -101,7 +103,7 @@ def shares_of(entries: Sequence[Entry], measures: list[list[float]], group: dist
 
 
 class Sums:
-    def __init__(self, entries: Sequence[Entry], measures: list[list[float]], shares: Sequence[float]) -> None:
+    def __init__(self, entries: Sequence[FluxEntry], measures: list[list[float]], shares: Sequence[float]) -> None:
         # A Function's own defect is the same whoever shares it, and takes in what its own passes deliver.
         self._own: dict[tuple[Call, int], Flow] = collections.defaultdict(Flow)
         self._shared: dict[tuple[Call, int, bool], Flow] = collections.defaultdict(Flow)

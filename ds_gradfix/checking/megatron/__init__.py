@@ -7,15 +7,13 @@ import functools
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
-from megatron.core import parallel_state
 
 from ...registry import Edits, Original
-from ...views.layout import Layout
+from ...views.layout import Layout, Sharing
 from ...views.layout import megatron as layouts
 from .. import foreign
 from ..graphs import outside_graphs
 from ..hooks import Hooks
-from ..job import Sharing
 from ..judging.evidence import Rules
 from ..ledger import Ledger
 from ..ledger.samples import Samples, take
@@ -52,8 +50,7 @@ class MegatronJob:
         return layouts.layout_of(self._named_chunks, self._optimizer)
 
     def sharing(self) -> Sharing:
-        group = parallel_state.get_tensor_model_parallel_group()
-        return Sharing(group if group.size() > 1 else None, parallel_state.get_context_parallel_world_size())
+        return layouts.sharing()
 
     def rules(self) -> Rules:
         members = layouts.members_of(self._optimizer)

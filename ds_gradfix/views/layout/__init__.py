@@ -72,6 +72,13 @@ class Layout(NamedTuple):
     gathers_late: bool = False  # updated weights arrive only when the next forward pass needs them
 
 
+class Sharing(NamedTuple):
+    """Who computes a rank's loss with it."""
+
+    tensor_group: torch.distributed.ProcessGroup | None  # None without tensor parallelism
+    sequence_ranks: int  # each has a part of a sequence, and either its part of the loss or the whole
+
+
 def full_numel(parameter: torch.Tensor) -> int:
     """Under ZeRO-3 a parameter at rest is empty."""
     return int(getattr(parameter, "ds_numel", parameter.numel()))

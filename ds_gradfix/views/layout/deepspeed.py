@@ -19,6 +19,7 @@ from . import (
     Identity,
     Layout,
     Placed,
+    Sharing,
     Split,
     UnknownLayout,
     embedding_tables,
@@ -37,12 +38,12 @@ def ranks_of(engine: Any) -> dist.ProcessGroup | None:
     return engine.seq_data_parallel_group if engine.mp_world_size == 1 else None
 
 
-def tensor_group_of(engine: Any) -> dist.ProcessGroup | None:
-    """None without tensor parallelism."""
+def sharing_of(engine: Any) -> Sharing:
     from deepspeed.utils.bwc import bwc_tensor_model_parallel_group
 
     stages = _grid(engine).pipe_parallel_size if engine.pipeline_parallelism else 1
-    return bwc_tensor_model_parallel_group(engine.mpu) if engine.mp_world_size > stages else None
+    group = bwc_tensor_model_parallel_group(engine.mpu) if engine.mp_world_size > stages else None
+    return Sharing(group, int(engine.sequence_parallel_size))
 
 
 def layout_of(engine: Any, optimizers: Optimizers) -> Layout:

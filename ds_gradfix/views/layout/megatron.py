@@ -15,6 +15,7 @@ from . import (
     Layout,
     Piece,
     Placed,
+    Sharing,
     Split,
     UnknownLayout,
     embedding_tables,
@@ -48,6 +49,11 @@ def stage_of_chunk(index: int) -> int:
         index * parallel_state.get_pipeline_model_parallel_world_size()
         + parallel_state.get_pipeline_model_parallel_rank()
     )
+
+
+def sharing() -> Sharing:
+    group = parallel_state.get_tensor_model_parallel_group()
+    return Sharing(group if group.size() > 1 else None, parallel_state.get_context_parallel_world_size())
 
 
 def layout_of(chunks: Mapping[str, Any], optimizer: Any) -> Layout:
