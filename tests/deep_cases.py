@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import numpy as np
 import torch
@@ -281,7 +282,7 @@ def fused_encoder(model, hidden):
 def overwritten(model, hidden):
     result = hidden.exp()
     kept = result * 1
-    result.data.mul_(3)
+    result.data.mul_(10)
     return kept
 
 
@@ -354,3 +355,4 @@ FAULTY = {
     "sum": (on_hidden(lambda x: x - summed(x.mean((0, 1)))), "slope", "carries no gradient"),
     "overwritten": (overwritten, "slope", ".data"),
 }
+COMMUNICATING = {name for name in (*RIGHT, *FAULTY) if re.search("gather|sum|all_to_all|stable_softmax|logged", name)}

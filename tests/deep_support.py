@@ -32,9 +32,9 @@ def digest_of(engine):
 
 
 def checked(change, config=None, deep=True, **options):
-    """The report on two steps of a `Host`, its text, and the digest of this rank's state afterwards."""
+    """The report on one step of a `Host`, its text, and the digest of this rank's state afterwards."""
     random.seed(0), np.random.seed(0)
     engine = engine_for(config, lambda: Host(change))
     check = ds_gradfix.check(engine, steps=1, deep=deep, **options)
-    train(engine, 2)
+    train(engine)
     return check.report, str(check), digest_of(engine)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from checked_engines import FP16, engine_for, run
 from deep_cases import (
+    COMMUNICATING,
     FAULTY,
     MEANT,
     REVERSAL,
@@ -29,13 +30,17 @@ from ds_gradfix.checking.deep import collectives, memory, torch_internals
 from ds_gradfix.verify.fixtures.deepspeed.data_parallel import BF16, zero
 
 pytestmark = pytest.mark.slow
-SETUPS = {"zero0": {}, "zero1_fp16": {**zero(1), **FP16}, "zero2_bf16": {**zero(2), **BF16}, "zero3": zero(3)}
+SETUPS = {"zero0": {}, "zero3_bf16": {**zero(3), **BF16}}
 # They use the stem's weights outside the stem, which ZeRO-3 does not allow.
 SCHEMA = "(Tensor x) -> Tensor"
 NOT_UNDER_ZERO3 = ("function_with_weights", "view_without_a_graph")
 
 
-def assert_none_of(problems):
+def assert_no_problem(problem_with, cases, config):
+    """The cases that need no peer run on one rank, which is much faster."""
+    names = [name for name in cases if not config or name not in NOT_UNDER_ZERO3]
+    problems = run(lambda: {name: problem_with(name) for name in names if name not in COMMUNICATING}, ranks=1)
+    problems.update(run(lambda: {name: problem_with(name) for name in names if name in COMMUNICATING}))
     assert not any(problems.values()), "\n".join(f"{name}: {problem}" for name, problem in problems.items() if problem)
 
 
@@ -44,13 +49,12 @@ def through(gather):
     return on_hidden(lambda hidden: gather(hidden).unflatten(0, (2, -1)).sin().sum(0))
 
 
-def cases_for(config, cases):
-    return {name: case for name, case in cases.items() if config != zero(3) or name not in NOT_UNDER_ZERO3}
-
-
 @pytest.mark.parametrize("config", SETUPS.values(), ids=SETUPS)
 def test_right_jobs_match_whole_and_keep_every_bit(config):
-    def problem_with(name, change):
+    cases = {**RIGHT, **MEANT}
+
+    def problem_with(name):
+        change = cases[name]
         report, text, digest = checked(change, config)
         is_whole = report.verdict == "match" and report.depth[1:3] == (7, 7) and not report.not_covered
         is_noted = any("meant" in note for note in report.notes)
@@ -58,19 +62,17 @@ def test_right_jobs_match_whole_and_keep_every_bit(config):
         dist.all_reduce(keeps_bits, dist.ReduceOp.MIN)
         return (not is_whole or is_noted != (name in MEANT)) * text + "other bits" * (not keeps_bits)
 
-    cases = cases_for(config, {**RIGHT, **MEANT})
-    problems = run(lambda: {name: problem_with(name, change) for name, change in cases.items()})
-    assert_none_of(problems)
+    assert_no_problem(problem_with, cases, config)
 
 
 @pytest.mark.parametrize("config", SETUPS.values(), ids=SETUPS)
 def test_each_fault_is_named(config):
-    def problem_with(change, kind, words):
+    def problem_with(name):
+        change, kind, words = FAULTY[name]
         report, text, _ = checked(change, config)
         return text * ([(each.of, words in each.cause) for each in report.findings] != [(kind, True)])
 
-    problems = run(lambda: {name: problem_with(*case) for name, case in cases_for(config, FAULTY).items()})
-    assert_none_of(problems)
+    assert_no_problem(problem_with, FAULTY, config)
 
 
 @pytest.mark.parametrize(

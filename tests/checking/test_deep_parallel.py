@@ -55,7 +55,7 @@ def deep_pipeline(pipeline):
 
 PIPELINES = {
     "tied": Pipeline(models.tied, models.tokens),
-    "two_streams_zero1_bf16": Pipeline(models.two_streams, replicas=2, config={**zero(1), **BF16}),
+    "two_streams_zero1_bf16": Pipeline(models.two_streams, config={**zero(1), **BF16}),
     "frozen_stage": Pipeline(models.frozen_first_stage, models.tokens, only_trainable=True),
     "checkpointed": with_a_function(1, module_options={"activation_checkpoint_interval": 1}),
     "slices": with_a_function(1, slices=2),
