@@ -95,8 +95,7 @@ def _in_modules(areas: AbstractSet[str], targets: Ids) -> list[Place]:
         # Reading `__dict__` the usual way would wake a lazily loaded module.
         namespace = object.__getattribute__(module, "__dict__")
         if not (name in areas or name.startswith(prefixes)):
-            if not targets.isdisjoint(map(id, namespace.values())):  # thousands end here, at C speed
-                found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
+            found += [Attribute(module, key) for key in _keys_holding(namespace, targets)]
             continue
         found += _within(module, targets)
         for value in list(namespace.values()):
@@ -141,6 +140,6 @@ def _within(owner: Any, targets: Ids) -> Iterator[Place]:
 
 
 def _keys_holding(table: dict[Any, Any], targets: Ids) -> list[Any]:
-    if targets.isdisjoint(map(id, dict.values(table))):
+    if targets.isdisjoint(map(id, dict.values(table))):  # thousands of namespaces end here, at C speed
         return []
     return [key for key in list(dict.keys(table)) if id(dict.get(table, key)) in targets]

@@ -67,7 +67,7 @@ class Books:
         self.dtypes: set[torch.dtype] = set()
         self.origins: Origins = frozenset()  # of all roots
         self.reached: set[int] = set()  # the ids of the parameters that got a gradient
-        self.gaps: list[str] = []
+        self.gaps: set[str] = set()
         self.may_have_node_hooks = False  # the model has asked for a `grad_fn`, and a hook there cannot be measured
         self.fruitless: set[str] = set()  # the Functions whose forward communicates, and returns what it was given
 
@@ -104,7 +104,3 @@ class Books:
     def strike_turn(self) -> None:
         while self.entries and self.entries[-1].turn == self.turn:
             del self.entries[-1], self.measures[-1]
-
-    def note_gap(self, gap: str) -> None:
-        if gap not in self.gaps:
-            self.gaps.append(gap)

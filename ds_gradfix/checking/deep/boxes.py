@@ -128,7 +128,7 @@ class Box:
             if result.requires_grad and is_dense(result) and not is_an_inputs:
                 self._trace.table.put_fresh(result, self.origins)
         if self._collective:
-            self._trace.books.note_gap(f"{self._collective}, whose result goes into {self.call.name}")
+            self._trace.books.gaps.add(f"{self._collective}, whose result goes into {self.call.name}")
         self.watch(results)
 
     def watch(self, results: Sequence[torch.Tensor]) -> None:

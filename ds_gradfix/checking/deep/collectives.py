@@ -84,7 +84,7 @@ class Collectives:
         elif table.inside is not None:
             table.inside.is_opaque = True
         elif any(table.find(each) for each in tensors):
-            self._trace.books.note_gap(f"the {method} at {line}")
+            self._trace.books.gaps.add(f"the {method} at {line}")
         return None
 
     def _meet(self, key: str, size: int, exchange: _Exchange) -> int | None:

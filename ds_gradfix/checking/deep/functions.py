@@ -208,7 +208,7 @@ class _Backward:
             # Its forward ran without a graph, where nothing tells which stops are meant.
             if (has_recomputed and has_stops) or (has_run_a_pass and (has_talked or call.role is not Role.JUDGED)):
                 call.role = Role.TRUSTED
-                trace.books.note_gap(f"what {call.name} does around its recomputation")
+                trace.books.gaps.add(f"what {call.name} does around its recomputation")
             elif has_talked and (call.role is Role.JUDGED or (call.role is Role.CHOSEN and self._is_identity)):
                 call.role = Role.JOINT
             elif call.role is Role.JUDGED and self._selects and _goes_straight_through(passed, received):

@@ -40,7 +40,7 @@ class Names(NamedTuple):
         by_role = ([call.name for call in calls if call.role is role] for role in roles)
         origins = ([each.name for each in books.origins if each.is_followed is wanted] for wanted in (True, False))
         unjudged = [f"the backward of {call.name}: {call.why_unjudged}" for call in calls if call.role is Role.UNJUDGED]
-        return cls.merged([(*by_role, *origins, unjudged + books.gaps, books.fruitless)])
+        return cls.merged([(*by_role, *origins, [*unjudged, *books.gaps], books.fruitless)])
 
     @classmethod
     def merged(cls, everyones: Iterable[Sequence[Iterable[str]]]) -> Names:
